@@ -1,0 +1,355 @@
+"""What one thread computes: integer and floating-point arithmetic, comparisons, bit operations, moves."""
+
+import operator
+from collections.abc import Callable
+from functools import reduce
+
+import numpy as np
+
+from . import floats
+from .decode import DTYPES, Op, Step, instruction
+from .machine import Array, Machine, first, interleave, select
+
+Function = Callable[..., Array]
+
+# ---- Floating point
+
+
+def _fma(a: Array, b: Array, c: Array) -> Array:
+    """The product of two fp32 numbers is exact in fp64, so it is not rounded before the sum."""
+    return (np.multiply(a, b, dtype=np.float64) + c).astype(a.dtype, copy=False)
+
+
+FLOAT_FUNCTIONS: dict[str, Function] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "fma": _fma,
+    "mad": _fma,
+    "min": np.fmin,  # of a number and NaN, the number
+    "max": np.fmax,
+    "abs": np.abs,
+    "neg": np.negative,
+    "copysign": lambda sign, magnitude: np.copysign(magnitude, sign),
+    "rcp": np.reciprocal,
+    "sqrt": np.sqrt,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "ex2": np.exp2,
+    "lg2": np.log2,
+    "sin": np.sin,
+    "cos": np.cos,
+    "tanh": np.tanh,
+}
+FLOPS = {"add": 1, "sub": 1, "mul": 1, "fma": 2, "mad": 2}
+
+
+def _then(function: Function, after: Function) -> Function:
+    return lambda *values: after(function(*values))
+
+
+def _flushing(function: Function) -> Function:
+    return lambda *values: function(*map(floats.flush, values))
+
+
+def _float_arithmetic(op: Op, type: str) -> Step:
+    function = FLOAT_FUNCTIONS[op.opcode]
+    op.ignore("approx", "full")  # computed to full precision, which is within what they promise
+    op.flops = FLOPS.get(op.opcode, 0) * (2 if type.endswith("x2") else 1)
+    rounding = op.take(*(["rn"] if type == "f64" else floats.ROUNDINGS)) or "rn"
+    if op.opcode in ("min", "max"):
+        pairwise = {"min": np.minimum, "max": np.maximum}[op.opcode] if op.take("NaN") else function
+        function = pairwise if len(op.operands) == 3 else lambda *values: reduce(pairwise, values)
+    if op.take("sat"):
+        function = _then(function, floats.saturate)
+    if op.take("relu"):
+        function = _then(function, lambda x: np.maximum(x, 0))
+    if not type.startswith("f16") and op.take("ftz") and type != "f64":
+        function = _then(_flushing(function), floats.flush)
+    if type in floats.HALVES or rounding != "rn":
+        function = floats.lifted(function, type, rounding)
+    return op.compute(function, *[type] * len(op.operands))
+
+
+# ---- Integers. They wrap around, in NumPy as on the GPU.
+
+
+def _quotient(a: Array, b: Array) -> Array:
+    """C rounds a quotient toward zero; NumPy's // rounds down."""
+    return a // b if a.dtype.kind == "u" or (a.min() >= 0 and b.min() > 0) else (a - np.fmod(a, b)) // b
+
+
+def _high_product(a: Array, b: Array) -> Array:
+    bits = 8 * a.itemsize
+    if bits < 64:
+        return (np.multiply(a, b, dtype=f"{a.dtype.kind}8") >> bits).astype(a.dtype)
+    # Long multiplication with 32-bit digits.
+    (a1, a0), (b1, b0) = (np.divmod(x.view(np.uint64), 1 << 32) for x in (a, b))
+    middle = a1 * b0 + (a0 * b0 >> 32)
+    high = (a1 * b1 + (middle >> 32) + (a0 * b1 + (middle & 0xFFFFFFFF) >> 32)).view(a.dtype)
+    return high - b * (a < 0) - a * (b < 0)
+
+
+INTEGER_FUNCTIONS: dict[str, Function] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "div": _quotient,
+    "rem": np.fmod,
+    "min": np.minimum,
+    "max": np.maximum,
+    "abs": np.abs,
+    "neg": np.negative,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "cnot": lambda a: (a == 0).astype(a.dtype),
+}
+
+
+def _multiply(op: Op, type: str) -> Step:
+    part = op.require("lo", "hi", "wide")
+    result = f"{type[0]}{2 * int(type[1:])}" if part == "wide" else type
+    products: dict[str, Function] = {
+        "lo": np.multiply,
+        "hi": _high_product,
+        "wide": lambda a, b: np.multiply(a, b, dtype=DTYPES[result]),
+    }
+    product = products[part]
+    if op.opcode == "mul":
+        return op.compute(product, result, type, type)
+    return op.compute(lambda a, b, c: product(a, b) + c, result, type, type, result)
+
+
+@instruction(*FLOAT_FUNCTIONS, *INTEGER_FUNCTIONS)
+def arithmetic(op: Op) -> Step:
+    type = op.type()
+    if type in floats.FLOATS and op.opcode in FLOAT_FUNCTIONS:
+        return _float_arithmetic(op, type)
+    if op.opcode in ("mul", "mad"):
+        return _multiply(op, type)
+    if op.opcode not in INTEGER_FUNCTIONS:
+        raise op.unsupported("this form of")
+    function = INTEGER_FUNCTIONS[op.opcode]
+    if op.take("relu"):
+        function = _then(function, lambda x: np.maximum(x, 0))
+    return op.compute(function, *[type] * len(op.operands))
+
+
+@instruction("dp4a")
+def dp4a(op: Op) -> Step:
+    """c plus the dot product of the four bytes of a with the four bytes of b."""
+    a_byte, b_byte = (DTYPES[op.require("s32", "u32")[0] + "8"] for _ in range(2))
+    op.flops = 8
+
+    def dot(a: Array, b: Array, c: Array) -> Array:
+        a, b = a[:, :, None].view(a_byte), b[:, :, None].view(b_byte)
+        return sum((np.multiply(a[:, :, i], b[:, :, i], dtype=np.int32) for i in range(4)), c)
+
+    return op.compute(dot, "s32", "b32", "b32", "s32")
+
+
+# ---- Comparisons
+
+COMPARISONS: dict[str, Function] = {
+    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    **{"lo": operator.lt, "ls": operator.le, "hi": operator.gt, "hs": operator.ge},
+}
+# Every comparison with NaN is false, except those that end in u for "or unordered".
+FLOAT_COMPARISONS: dict[str, Function] = {
+    **COMPARISONS,
+    "ne": lambda a, b: (a < b) | (a > b),
+    "equ": lambda a, b: ~((a < b) | (a > b)),
+    "neu": operator.ne,
+    "ltu": lambda a, b: ~(a >= b),
+    "leu": lambda a, b: ~(a > b),
+    "gtu": lambda a, b: ~(a <= b),
+    "geu": lambda a, b: ~(a < b),
+    "num": lambda a, b: ~(np.isnan(a) | np.isnan(b)),
+    "nan": lambda a, b: np.isnan(a) | np.isnan(b),
+}
+
+
+@instruction("setp", "set")
+def compare(op: Op) -> Step:
+    result = "pred" if op.opcode == "setp" else op.require("u32", "s32", "f32")
+    type = op.type()
+    if type.endswith("x2"):
+        raise op.unsupported("this form of")
+    table = FLOAT_COMPARISONS if type in floats.FLOATS else COMPARISONS
+    test = table[op.require(*table)]
+    if type == "f32" and op.take("ftz"):
+        test = _flushing(test)
+    function: Function = test
+    if type in floats.HALVES:
+        function = lambda a, b: test(floats.widen(a, type), floats.widen(b, type))  # noqa: E731
+    types = [type, type]
+    if logic := op.take("and", "or", "xor"):
+        plain, types = function, [type, type, "pred"]
+        function = lambda a, b, c: INTEGER_FUNCTIONS[logic](plain(a, b), c)  # noqa: E731
+    if result != "pred":
+        true = op.constant("1.0" if result == "f32" else "-1", DTYPES[result])
+        function = _then(function, lambda holds: holds * true)
+    return op.compute(function, result, *types)
+
+
+@instruction("testp")
+def testp(op: Op) -> Step:
+    tests: dict[str, Function] = {"finite": np.isfinite, "infinite": np.isinf, "notanumber": np.isnan}
+    return op.compute(tests[op.require(*tests)], "pred", op.require("f32", "f64"))
+
+
+@instruction("selp")
+def selp(op: Op) -> Step:
+    type = op.type()
+    return op.compute(lambda a, b, condition: select(condition, a, b), type, type, type, "pred")
+
+
+@instruction("trap")
+def trap(op: Op) -> Step:
+    def step(m: Machine) -> None:
+        raise m.fault("trap", first(m.active), "the kernel called __trap(): one of its own checks failed.")
+
+    return step
+
+
+# ---- Bits
+
+
+@instruction("mov")
+def mov(op: Op) -> Step:
+    """Copies a register, packs `{a, b}` into a wider one, or unpacks it. The first element is the lowest."""
+    type = op.type()
+    destination, source = op.operands
+    if "{" not in destination + source:
+        return op.compute(lambda value: value, type, type)
+    part = f"b{8 * DTYPES[type].itemsize // (1 + (destination + source).count(','))}"
+    if "{" in source:
+        write, reads = op.writer(destination, type), op.readers(source, part)
+        return lambda m: write(
+            m.registers, interleave([read(m.registers) for read in reads]).view(DTYPES[type])[:, :, 0]
+        )
+    writes, read = op.writers(destination, part), op.reader(source, type)
+
+    def unpack(m: Machine) -> None:
+        parts = read(m.registers)[:, :, None].view(DTYPES[part])
+        for i, write in enumerate(writes):
+            write(m.registers, parts[:, :, i])
+
+    return unpack
+
+
+@instruction("shl", "shr")
+def shift(op: Op) -> Step:
+    type = op.type()
+    function = np.left_shift if op.opcode == "shl" else np.right_shift
+    if type in ("b32", "u32"):
+        return op.compute(function, type, type, "u32")
+    return op.compute(lambda a, n: function(a, np.minimum(n, 64).astype(a.dtype)), type, type, "u32")
+
+
+def _concatenate(low: Array, high: Array) -> Array:
+    return high.astype(np.uint64) << 32 | low
+
+
+@instruction("shf")
+def funnel_shift(op: Op) -> Step:
+    """Shifts the 64 bits high:low, and keeps the half toward which they moved."""
+    left, wrap = op.require("l", "r") == "l", op.require("wrap", "clamp") == "wrap"
+
+    def function(low: Array, high: Array, amount: Array) -> Array:
+        amount = amount & 31 if wrap else np.minimum(amount, 32)
+        return (_concatenate(low, high) >> (32 - amount if left else amount)).astype(np.uint32)
+
+    return op.compute(function, op.require("b32"), "b32", "b32", "u32")
+
+
+@instruction("prmt")
+def prmt(op: Op) -> Step:
+    """Each hex digit of the selector picks one of the 8 bytes of b:a. Adding 8 picks its sign instead."""
+
+    def function(a: Array, b: Array, selector: Array) -> Array:
+        source, result = _concatenate(a, b), np.zeros((1, 1), np.uint32)
+        for i in range(4):
+            digit = selector >> 4 * i & 15
+            byte = (source >> 8 * (digit & 7)).astype(np.uint8)
+            if (digit >= 8).any():
+                byte = np.where(digit >= 8, (byte >> 7) * 0xFF, byte)
+            result = result | byte.astype(np.uint32) << 8 * i
+        return result
+
+    return op.compute(function, op.require("b32"), "b32", "b32", "b32")
+
+
+@instruction("lop3")
+def lop3(op: Op) -> Step:
+    """Any bitwise function of three inputs, given as its truth table."""
+    rows = [row for row in range(8) if int(op.constant(op.operands[4], DTYPES["u32"]).item()) >> row & 1]
+
+    def function(a: Array, b: Array, c: Array, table: Array) -> Array:
+        terms = ((a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c) for row in rows)
+        return reduce(np.bitwise_or, terms, np.zeros((1, 1), np.uint32))
+
+    return op.compute(function, op.require("b32"), "b32", "b32", "b32", "b32")
+
+
+@instruction("bfe")
+def bit_field_extract(op: Op) -> Step:
+    type = op.type()
+
+    def function(a: Array, start: Array, length: Array) -> Array:
+        spare = (8 * a.itemsize - np.minimum(length & 0xFF, 8 * a.itemsize)).astype(a.dtype)
+        field = a >> (start & 0xFF).astype(a.dtype) << spare
+        return field >> spare  # extends the sign if the type has one
+
+    return op.compute(function, type, type, "u32", "u32")
+
+
+@instruction("bfi")
+def bit_field_insert(op: Op) -> Step:
+    type = op.type()
+
+    def function(field: Array, base: Array, start: Array, length: Array) -> Array:
+        start, length = (start & 0xFF).astype(base.dtype), (length & 0xFF).astype(base.dtype)
+        mask = (1 << length) - 1 << start
+        return base & ~mask | field << start & mask
+
+    return op.compute(function, type, type, type, "u32", "u32")
+
+
+def bit_length(a: Array) -> Array:
+    for distance in (1, 2, 4, 8, 16, 32):
+        a = a | a >> distance
+    return np.bitwise_count(a).astype(np.uint32)
+
+
+@instruction("popc")
+def popc(op: Op) -> Step:
+    return op.compute(lambda a: np.bitwise_count(a).astype(np.uint32), "u32", op.require("b32", "b64"))
+
+
+@instruction("clz")
+def clz(op: Op) -> Step:
+    return op.compute(lambda a: 8 * a.itemsize - bit_length(a), "u32", op.require("b32", "b64"))
+
+
+@instruction("bfind")
+def bfind(op: Op) -> Step:
+    """The position of the highest bit that differs from the sign, or all ones if there is none."""
+    from_top = op.take("shiftamt")
+
+    def function(a: Array) -> Array:
+        length = bit_length(np.where(a < 0, ~a, a))
+        return np.where(length > 0, 8 * a.itemsize - length, length - 1) if from_top else length - 1
+
+    return op.compute(function, "u32", op.type())
+
+
+@instruction("brev")
+def brev(op: Op) -> Step:
+    def function(a: Array) -> Array:
+        bits = np.unpackbits(a[:, :, None].view(np.uint8), axis=2, bitorder="little")
+        return np.packbits(bits[:, :, ::-1], axis=2, bitorder="little").view(a.dtype)[:, :, 0]
+
+    type = op.require("b32", "b64")
+    return op.compute(function, type, type)

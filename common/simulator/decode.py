@@ -1,0 +1,206 @@
+"""Turns each instruction, once, into a closure that executes it for all active threads.
+
+A family of instructions is a file of decoders. A decoder takes the modifiers it understands, asks for
+its operands, and returns the closure; a modifier that nobody took is an error.
+
+    @instruction("brev")
+    def brev(op: Op) -> Step:
+        type = op.type()
+        return op.compute(reverse_bits, type, type)
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .faults import UnsupportedInstruction
+from .machine import Array, Machine, Registers, select
+from .parse import Instruction, literal
+
+Step = Callable[[Machine], None]
+Reader = Callable[[Registers], Array]
+Writer = Callable[[Registers, Array], None]
+# For an instruction that waits for other threads: given the threads elsewhere, which ones here may go on?
+Gate = Callable[[Machine, Array], Array]
+
+# How each PTX type is held. Formats that NumPy lacks are held as their bits.
+DTYPES: dict[str, np.dtype[Any]] = {
+    **{f"{kind}{8 * size}": np.dtype(f"u{size}") for kind in "bu" for size in (1, 2, 4, 8)},
+    **{f"s{8 * size}": np.dtype(f"i{size}") for size in (1, 2, 4, 8)},
+    **dict.fromkeys(["f16", "bf16", "e4m3x2", "e5m2x2"], np.dtype("u2")),
+    **dict.fromkeys(["f16x2", "bf16x2", "tf32"], np.dtype("u4")),
+    "f32": np.dtype("f4"),
+    "f64": np.dtype("f8"),
+    "pred": np.dtype(bool),
+}
+SPECIAL_REGISTER = re.compile(
+    r"%(n?(tid|ctaid)\.[xyz]|laneid|warpid|lanemask_(eq|[lg][te])|dynamic_smem_size)"
+)
+
+
+class Op:
+    """An instruction, and what decoding finds out about it."""
+
+    step: Step
+
+    def __init__(self, source: Instruction, symbols: dict[str, int]) -> None:
+        self.source, self.symbols = source, symbols
+        self.operands, self.where = source.operands, source.where
+        self.opcode, *self.modifiers = source.name.split(".")
+        self.reads: dict[str, np.dtype[Any]] = {}
+        self.writes: dict[str, np.dtype[Any]] = {}
+        self.last_uses: tuple[str, ...] = ()  # registers that nothing reads after this instruction
+        self.gate: Gate | None = None
+        self.polls = False  # it can read what another block writes during the launch
+        self.shared_width = 0  # the bytes a thread may touch in shared memory
+        self.flops = self.tensor_flops = 0  # for each thread
+
+    def unsupported(self, what: str) -> UnsupportedInstruction:
+        return UnsupportedInstruction(
+            f"{self.where}: the simulator does not know {what} `{self.source.name}`"
+        )
+
+    def take(self, *choices: str) -> str | None:
+        """Removes and returns the first modifier that is one of `choices`."""
+        found = next((modifier for modifier in self.modifiers if modifier in choices), None)
+        if found:
+            self.modifiers.remove(found)
+        return found
+
+    def require(self, *choices: str) -> str:
+        found = self.take(*choices)
+        if found is None:
+            raise self.unsupported("this form of")
+        return found
+
+    def ignore(self, *choices: str) -> None:
+        """Accepts modifiers that cannot change a result here, such as cache hints."""
+        self.modifiers = [modifier for modifier in self.modifiers if modifier not in choices]
+
+    def type(self) -> str:
+        return self.require(*DTYPES)
+
+    def reader(self, operand: str, type: str) -> Reader:
+        """A function that fetches a register, a number or a variable's address as `type`."""
+        dtype = DTYPES[type]
+        if operand.startswith("!"):
+            positive = self.reader(operand[1:], type)
+            return lambda registers: ~positive(registers)
+        if register := self.source.scope.registers.get(operand):
+            name, held = register.name, DTYPES[register.type]
+        elif SPECIAL_REGISTER.fullmatch(operand):
+            name, held = operand, DTYPES["u32"]
+        else:
+            constant = self.constant(operand, dtype)
+            return lambda registers: constant
+        self.reads[name] = held
+        if held.itemsize == dtype.itemsize:
+            return lambda registers: registers[name].view(dtype)
+        wide, narrow = np.dtype(f"u{held.itemsize}"), np.dtype(f"u{dtype.itemsize}")
+        return lambda registers: registers[name].view(wide).astype(narrow).view(dtype)
+
+    def constant(self, operand: str, dtype: np.dtype[Any]) -> Array:
+        symbol, _, offset = operand.partition("+")
+        value = self.symbols[symbol] + int(offset or 0) if symbol in self.symbols else literal(operand)
+        if value is None:
+            raise self.unsupported(f"the operand `{operand}` of")
+        if isinstance(value, float) or dtype.kind == "f":
+            return np.array([[value]], f"f{dtype.itemsize}").view(dtype)
+        return np.array([[value % 2**64]], np.uint64).astype(dtype)
+
+    def writer(self, operand: str, type: str) -> Writer:
+        """A function that puts a value of `type` in a register, extending it if the register is wider."""
+        if operand == "_":
+            return lambda registers, value: None
+        register = self.source.scope.registers.get(operand)
+        if register is None:
+            raise self.unsupported(f"the destination `{operand}` of")
+        name, held, dtype = register.name, DTYPES[register.type], DTYPES[type]
+        self.writes[name] = held
+        if held.itemsize == dtype.itemsize:
+            return lambda registers, value: registers.__setitem__(name, value)
+        kind = "i" if dtype.kind == "i" else "u"
+        narrow, wide = np.dtype(f"{kind}{dtype.itemsize}"), np.dtype(f"{kind}{held.itemsize}")
+        return lambda registers, value: registers.__setitem__(name, value.view(narrow).astype(wide))
+
+    def readers(self, operand: str, type: str) -> list[Reader]:
+        """One reader for each element of `{a, b, ...}`."""
+        return [self.reader(part, type) for part in operand.strip("{}").split(",")]
+
+    def writers(self, operand: str, type: str) -> list[Writer]:
+        return [self.writer(part, type) for part in operand.strip("{}").split(",")]
+
+    def address(self, operand: str) -> Reader:
+        """A reader for `[base+offset]`, as int64."""
+        base, _, displacement = operand.strip("[]").partition("+")
+        offset = np.array([[int(displacement or "0", 0)]], np.int64)
+        register = self.source.scope.registers.get(base)
+        if register and DTYPES[register.type].itemsize == 4:
+            short, short_offset = self.reader(base, "s32"), offset.astype(np.int32)
+            return lambda registers: (short(registers) + short_offset).astype(np.int64)
+        read = self.reader(base, "s64")
+        return (lambda registers: read(registers) + offset) if offset.item() else read
+
+    def compute(self, function: Callable[..., Array], result: str, *arguments: str) -> Step:
+        """The step `operand 0 = function(operand 1, operand 2, ...)`, given the operands' types."""
+        if len(self.operands) != 1 + len(arguments):
+            raise self.unsupported(f"a form with {len(self.operands)} operands of")
+        write = self.writer(self.operands[0], result)
+        reads = [self.reader(*typed) for typed in zip(self.operands[1:], arguments, strict=True)]
+        match reads:  # the common cases spelled out: this is the simulator's innermost loop
+            case [a]:
+                return lambda m: write(m.registers, function(a(m.registers)))
+            case [a, b]:
+                return lambda m: write(m.registers, function(a(m.registers), b(m.registers)))
+            case [a, b, c]:
+                return lambda m: write(m.registers, function(a(m.registers), b(m.registers), c(m.registers)))
+        return lambda m: write(m.registers, function(*[read(m.registers) for read in reads]))
+
+
+Decoder = Callable[[Op], Step]
+DECODERS: dict[str, Decoder] = {}
+
+
+def instruction(*names: str) -> Callable[[Decoder], Decoder]:
+    """Registers a decoder for the instructions that begin with one of `names`. The longest name wins."""
+
+    def register(decoder: Decoder) -> Decoder:
+        DECODERS.update(dict.fromkeys(names, decoder))
+        return decoder
+
+    return register
+
+
+def decode(op: Op) -> None:
+    """Fills in `op.step`."""
+    parts = op.source.name.split(".")
+    length = next((n for n in range(len(parts), 0, -1) if ".".join(parts[:n]) in DECODERS), None)
+    if length is None:
+        raise op.unsupported("the instruction")
+    op.opcode, op.modifiers = ".".join(parts[:length]), parts[length:]
+    step = DECODERS[op.opcode](op)
+    if op.modifiers:
+        raise op.unsupported(f"the modifier `.{op.modifiers[0]}` of")
+    op.step = _guarded(op, step, op.source.guard) if op.source.guard else step
+
+
+def _guarded(op: Op, step: Step, guard: str) -> Step:
+    """`@p instruction`: the threads whose predicate is false sit it out and keep their registers."""
+    predicate = op.reader(guard, "pred")
+    op.reads.update(op.writes)
+
+    def guarded(m: Machine) -> None:
+        enabled, active, alone = predicate(m.registers), m.active, m.alone
+        if enabled.all():
+            step(m)
+        elif (both := active & enabled).any():
+            before = {name: m.registers[name] for name in op.writes}
+            m.active, m.alone = both, False
+            step(m)
+            m.active, m.alone = active, alone
+            for name, value in before.items():
+                m.registers[name] = select(enabled, m.registers[name], value)
+
+    return guarded

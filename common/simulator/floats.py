@@ -1,0 +1,71 @@
+"""Floating-point formats and rounding. 16-bit and 8-bit values are held as their bits."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from .machine import Array
+
+HALVES = ("f16", "bf16", "f16x2", "bf16x2")
+FLOATS = (*HALVES, "f32", "f64")
+ROUNDINGS = ("rn", "rz", "rm", "rp")  # to nearest even, to zero, to minus infinity, to plus infinity
+
+_F16_VALUES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+
+
+def widen(value: Array, type: str) -> Array:
+    """The number that a value of `type` stands for. Exact."""
+    if type == "f16":
+        return _F16_VALUES.take(value, mode="wrap")
+    if type == "bf16":
+        return (value.astype(np.uint32) << 16).view(np.float32)
+    return value
+
+
+def narrow(exact: Array, type: str, rounding: str = "rn") -> Array:
+    """Rounds to f16, bf16, f32 or f64."""
+    if type == "f16":
+        nearest = exact.astype(np.float16).view(np.uint16)
+    elif type == "bf16":
+        bits = exact.astype(np.float32, copy=False).view(np.uint32)
+        nearest = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+    else:
+        nearest = exact.astype(np.float32 if type == "f32" else np.float64, copy=False)
+    if rounding != "rn":
+        # Where the nearest value lies on the wrong side, take its neighbour: the next bit pattern.
+        value = widen(nearest, type)
+        outward = {"rz": np.False_, "rm": exact < 0, "rp": exact > 0}[rounding]
+        grow, shrink = outward & (abs(value) < abs(exact)), ~outward & (abs(value) > abs(exact))
+        nearest = (nearest.view(f"u{nearest.itemsize}") + grow - shrink).view(nearest.dtype)
+    if type in HALVES and (invalid := np.isnan(exact)).any():
+        nearest[invalid] = 0x7FFF
+    return nearest
+
+
+def flush(value: Array) -> Array:
+    """.ftz: subnormal fp32 numbers become zero."""
+    return value * (abs(value) >= np.finfo(np.float32).tiny)
+
+
+def saturate(value: Array) -> Array:
+    """.sat: clamps to [0, 1], and NaN becomes 0."""
+    return np.fmin(np.fmax(value, 0), 1)
+
+
+def halves(pair: Array) -> tuple[Array, Array]:
+    """The low and the high 16 bits of a 32-bit register."""
+    return pair.astype(np.uint16), (pair >> 16).astype(np.uint16)
+
+
+def join(low: Array, high: Array) -> Array:
+    return low.astype(np.uint32) | high.astype(np.uint32) << 16
+
+
+def lifted(function: Callable[..., Array], type: str, rounding: str = "rn") -> Callable[..., Array]:
+    """Makes a function of numbers work on values of `type`: computes in fp64, then rounds to the type."""
+    if type.endswith("x2"):
+        single = lifted(function, type[:-2], rounding)
+        return lambda *pairs: join(*(single(*side) for side in zip(*map(halves, pairs), strict=True)))
+    return lambda *values: narrow(
+        function(*(widen(v, type).astype(np.float64) for v in values)), type, rounding
+    )

@@ -1,0 +1,143 @@
+"""The state of a batch of thread blocks that run side by side.
+
+A register is an array with a row for each block and a column for each thread. An axis along which the value
+does not vary has length 1 and NumPy broadcasts it: a loop counter is [1, 1], threadIdx.x is [1, threads] and
+blockIdx.x is [blocks, 1]. The arrays are never changed in place, so copying a register costs nothing.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .faults import KernelFault, Kind, Location
+
+if TYPE_CHECKING:
+    from .counters import Counts
+    from .memory import Memory
+
+Array = NDArray[Any]
+Registers = dict[str, Array]
+Dim3 = tuple[int, int, int]
+
+WARP = 32
+EVERYONE: Array = np.ones((1, 1), bool)
+
+
+class Machine:
+    """What an instruction can see and change."""
+
+    memory: Memory
+
+    def __init__(self, grid: Dim3, block: Dim3, block_ids: range, counts: Counts | None) -> None:
+        self.grid, self.block, self.block_ids = grid, block, block_ids
+        self.blocks = len(block_ids)
+        self.threads = math.ceil(math.prod(block) / WARP) * WARP  # the last warp is padded with idle lanes
+        self.thread = np.arange(self.threads)[None, :]
+        self.lane = self.thread % WARP
+        self.counts = counts
+        self.changes = 0  # counts the writes to memory: a loop that waits for one may then go on
+        self.units: dict[type, Any] = {}  # the private state of instruction families, such as cp.async's
+
+        # The threads that execute the current instruction, their registers, and the instruction's line.
+        self.active = simplify(self.thread < math.prod(block))
+        self.registers: Registers = {}
+        self.where = Location("<ptx>", 0)
+        self.alone = True  # every thread that has not exited is active
+
+    def special_register(self, name: str) -> Array:
+        """The value of %tid.x and its relatives."""
+        stem, _, axis = name[1:].partition(".")
+        if axis:
+            vectors = {
+                "tid": coordinates(self.thread, self.block),
+                "ctaid": coordinates(np.array(self.block_ids)[:, None], self.grid),
+                "ntid": self.block,
+                "nctaid": self.grid,
+            }
+            value = vectors[stem]["xyz".index(axis)]
+        else:
+            bit = 1 << self.lane
+            value = {
+                "laneid": self.lane,
+                "warpid": self.thread // WARP,
+                "lanemask_eq": bit,
+                "lanemask_lt": bit - 1,
+                "lanemask_le": 2 * bit - 1,
+                "lanemask_gt": ~(2 * bit - 1),
+                "lanemask_ge": ~(bit - 1),
+                "dynamic_smem_size": self.memory.shared.dynamic_bytes,
+            }[stem]
+        return simplify(np.atleast_2d(value).astype(np.uint32))
+
+    def by_warp(self, value: Array) -> Array:
+        """Views a register as [blocks or 1, warps, 32 lanes]."""
+        if value.shape[1] == 1:
+            value = value.repeat(self.threads, axis=1)
+        return value.reshape(len(value), -1, WARP, *value.shape[2:])
+
+    def by_thread(self, value: Array) -> Array:
+        """The inverse of `by_warp`. One value for a warp goes to all of its lanes."""
+        if value.shape[2] == 1:
+            value = value.repeat(WARP, axis=2)
+        return value.reshape(len(value), self.threads, *value.shape[3:])
+
+    def population(self, mask: Array) -> int:
+        return int(np.count_nonzero(mask)) * (self.blocks * self.threads // mask.size)
+
+    def thread_name(self, thread: int) -> tuple[int, ...]:
+        return tuple(int(i) for i in coordinates(thread % self.threads, self.block))
+
+    def fault(self, kind: Kind, culprit: tuple[int, int], explanation: str) -> KernelFault:
+        """The error for the current instruction, blamed on the (row, column) `culprit`."""
+        block = coordinates(self.block_ids[culprit[0]], self.grid)
+        return KernelFault(kind, self.where, block, self.thread_name(culprit[1]), explanation)
+
+
+def coordinates(index: Any, extent: Dim3) -> tuple[Any, Any, Any]:
+    return index % extent[0], index // extent[0] % extent[1], index // (extent[0] * extent[1])
+
+
+def simplify(value: Array) -> Array:
+    """Drops the axes along which `value` does not vary."""
+    if value.shape[0] > 1 and (value == value[:1]).all():
+        value = value[:1]
+    if value.shape[1] > 1 and (value == value[:, :1]).all():
+        value = value[:, :1]
+    return value
+
+
+def first(mask: Array) -> tuple[int, int]:
+    """The (row, column) of the first thread in `mask`."""
+    return divmod(int(mask.argmax()), mask.shape[1])
+
+
+def value_of(value: Array, thread: tuple[int, int]) -> Any:
+    """What one thread holds in a register."""
+    return value[thread[0] % value.shape[0], thread[1] % value.shape[1]]
+
+
+def select(mask: Array, chosen: Array, other: Array) -> Array:
+    """The bits of `chosen` for the threads in `mask`, and those of `other` for the rest."""
+    if mask.size == 1:
+        return chosen if mask.item() else other
+    return np.where(mask, chosen, other.view(chosen.dtype))
+
+
+def compress(mask: Array, *values: Array) -> list[Array]:
+    """Each value as a flat list over the threads in `mask`."""
+    mask, *spread = np.broadcast_arrays(mask, *values)
+    return [value.ravel() for value in spread] if mask.all() else [value[mask] for value in spread]
+
+
+def interleave(values: list[Array]) -> Array:
+    """Several registers as one array [blocks, threads, len(values)]."""
+    rows = max(value.shape[0] for value in values)
+    columns = max(value.shape[1] for value in values)
+    result = np.empty((rows, columns, len(values)), values[0].dtype)
+    for i, value in enumerate(values):
+        result[:, :, i] = value
+    return result

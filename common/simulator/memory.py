@@ -1,0 +1,204 @@
+"""Address spaces: which bytes an address names, and whether a thread may touch them.
+
+Every buffer lies in the middle of its own 1 TiB window of addresses. A pointer's high bits therefore say
+which buffer it came from, however far it has strayed.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .machine import Array, Machine, first, value_of
+from .parse import Variable
+from .races import Access, SharedChecker
+
+WINDOW_BITS = 40
+SHARED_WINDOW, LOCAL_WINDOW, FIRST_BUFFER_WINDOW = 1, 2, 3
+SHARED_GAP = 128  # unowned bytes around each shared array, to catch an index that runs into its neighbour
+UNSET = 0xFF  # fills fresh memory: NaN in every floating-point format
+
+
+@dataclass
+class Buffer:
+    """A pointer argument: the parameter's name, and the bytes it may reach as a 1-D uint8 array."""
+
+    name: str
+    data: Array
+
+
+class Region(NamedTuple):
+    name: str
+    data: Array
+    base: int  # the simulated address of data[0]
+    space: str
+
+
+class Place(NamedTuple):
+    """Where an access lands: each of `threads` touches `cells[index]`. The others have a harmless index."""
+
+    threads: Array
+    cells: Array
+    indices: Array
+
+
+@cache
+def cell_type(width: int) -> np.dtype[Any]:
+    return np.dtype(f"u{width}" if width <= 8 else f"V{width}")
+
+
+def _middle(window: int) -> int:
+    return (2 * window + 1) << (WINDOW_BITS - 1)
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+class Layout:
+    """The addresses of a kernel's variables."""
+
+    def __init__(self, variables: list[Variable]) -> None:
+        self.parameters = [variable for variable in variables if variable.space == "param"]
+        self.shared = [variable for variable in variables if variable.space == "shared"]
+        self.addresses: dict[str, int] = {}
+        self.regions: dict[int, Region] = {}
+        self.local_size, shared_end = 0, 0
+        for variable in variables:
+            if variable.space == "local":
+                address = _round_up(self.local_size, variable.align)
+                self.local_size = _round_up(address + variable.size, 32)
+            elif variable.space == "shared":
+                address = _round_up(shared_end + SHARED_GAP, max(variable.align, SHARED_GAP))
+                shared_end = address + variable.size
+            else:
+                window = FIRST_BUFFER_WINDOW + len(self.regions)
+                address = _middle(window)
+                data = np.frombuffer(bytearray(variable.initial.ljust(variable.size, b"\0")), np.uint8)
+                self.regions[window] = Region(variable.name, data, address, variable.space)
+            self.addresses[variable.name] = address
+        # All `extern __shared__` arrays start at one address, after the static ones.
+        dynamic = [variable.name for variable in self.shared if variable.size == 0]
+        self.dynamic_start = _round_up(shared_end + SHARED_GAP, 1024 if dynamic else SHARED_GAP)
+        self.addresses.update(dict.fromkeys(dynamic, self.dynamic_start))
+
+    def shared_size(self, dynamic_bytes: int) -> int:
+        return _round_up(self.dynamic_start + dynamic_bytes, SHARED_GAP)
+
+    def bind(self, args: Sequence[Buffer | bytes]) -> dict[int, Region]:
+        """The regions of one launch, by window: the kernel's own, its parameters and its buffers."""
+        if len(args) != len(self.parameters):
+            raise TypeError(f"args: the kernel takes {len(self.parameters)} arguments, not {len(args)}")
+        regions = dict(self.regions)
+        for i, (parameter, arg) in enumerate(zip(self.parameters, args, strict=True)):
+            if isinstance(arg, Buffer):
+                if arg.data.dtype != np.uint8 or arg.data.ndim != 1 or not arg.data.flags.c_contiguous:
+                    raise TypeError(f"args[{i}]: pass the data of {arg.name} as a contiguous 1-D uint8 array")
+                window = FIRST_BUFFER_WINDOW + len(regions)
+                base = _middle(window) + arg.data.ctypes.data % 256  # keeps the real pointer's alignment
+                regions[window] = Region(arg.name, arg.data, base, "global")
+                arg = base.to_bytes(8, "little")
+            if len(arg) != parameter.size:
+                raise TypeError(f"args[{i}]: the kernel takes {parameter.size} bytes here, not {len(arg)}")
+            window = self.addresses[parameter.name] >> WINDOW_BITS
+            regions[window] = regions[window]._replace(data=np.frombuffer(bytearray(arg), np.uint8))
+        return regions
+
+
+class Memory:
+    """All memory that a batch of blocks can reach."""
+
+    def __init__(
+        self, m: Machine, layout: Layout, regions: dict[int, Region], dynamic_bytes: int, grain: int
+    ) -> None:
+        self.m, self.regions = m, regions
+        self.shared_size, self.local_size = layout.shared_size(dynamic_bytes), layout.local_size
+        self.shared_data = np.full(m.blocks * self.shared_size, UNSET, np.uint8)
+        self.local_data = np.full(m.blocks * m.threads * self.local_size, UNSET, np.uint8)
+        arrays = [(v.name, layout.addresses[v.name], v.size or dynamic_bytes) for v in layout.shared]
+        self.shared = SharedChecker(m, arrays, self.shared_size, dynamic_bytes, grain)
+        self.row = np.arange(m.blocks)[:, None]
+
+    def locate(self, space: str, threads: Array, address: Array, width: int, verb: str) -> list[Place]:
+        """Checks and counts an access of `width` bytes a thread. `verb` is reads, writes, updates or fills.
+
+        There is one place for each buffer that the threads point into: nearly always a single one.
+        """
+        if threads.size > 1 and address.size > 1:  # idle threads hold garbage: lend them a real address
+            address = np.where(threads, address, value_of(address, first(threads)))
+        if address.size == 1:
+            low = high = bits = int(address.item())
+        else:
+            low, high, bits = int(address.min()), int(address.max()), int(np.bitwise_or.reduce(address, None))
+        access = Access(verb, threads, address, width, low, high + width, self.m.where)
+        if space == "shared":
+            place = self._shared
+        elif space == "local":
+            place = self._local
+        elif (window := low >> WINDOW_BITS) != high >> WINDOW_BITS:
+            lowest = address >> WINDOW_BITS == window
+            parts = threads & lowest, threads & ~lowest
+            return [place for part in parts for place in self.locate(space, part, address, width, verb)]
+        elif space == "generic" and window in (SHARED_WINDOW, LOCAL_WINDOW):
+            space = "shared" if window == SHARED_WINDOW else "local"
+            return self.locate(space, threads, address - (window << WINDOW_BITS), width, verb)
+        else:
+            place = self._global
+        if bits % width:
+            self.check_alignment(space, threads, address, width, verb)
+        return [place(access, address >> (width.bit_length() - 1))]
+
+    def check_alignment(self, space: str, threads: Array, address: Array, width: int, verb: str) -> None:
+        if (misaligned := threads & (address % width != 0)).any():
+            culprit = first(misaligned)
+            raise self.m.fault(
+                "misaligned access",
+                culprit,
+                f"it {verb} {width} bytes at {self._describe(space, int(value_of(address, culprit)))}. The "
+                f"address of a {width}-byte access must be a multiple of {width}, and this one is "
+                f"{value_of(address, culprit) % width} past one. Check the pointer and the row stride.",
+            )
+
+    def _global(self, access: Access, index: Array) -> Place:
+        region, width = self.regions.get(access.low >> WINDOW_BITS), access.width
+        start, end = (region.base, region.base + len(region.data)) if region else (0, 0)
+        self._check_bounds("global", access, start, end)
+        assert region is not None
+        if self.m.counts and region.space == "global":
+            self.m.counts.add_global(self.m, access)
+        skip = -start % width
+        cells = region.data[skip : (end - start) - end % width].view(cell_type(width))
+        index -= (start + skip) // width
+        return Place(access.threads, cells, index)
+
+    def _shared(self, access: Access, index: Array) -> Place:
+        self._check_bounds("shared", access, 0, self.shared_size)
+        self.shared.check(access)
+        if self.m.counts:
+            self.m.counts.add_shared(self.m, access)
+        index = index + self.row * (self.shared_size // access.width)
+        return Place(access.threads, self.shared_data.view(cell_type(access.width)), index)
+
+    def _local(self, access: Access, index: Array) -> Place:
+        self._check_bounds("local", access, 0, self.local_size)
+        index = index + (self.row * self.m.threads + self.m.thread) * (self.local_size // access.width)
+        return Place(access.threads, self.local_data.view(cell_type(access.width)), index)
+
+    def _check_bounds(self, space: str, access: Access, start: int, end: int) -> None:
+        if access.low < start or access.high > end:
+            address = access.address
+            culprit = first(access.threads & ((address < start) | (address > end - access.width)))
+            place = self._describe(space, int(value_of(address, culprit)))
+            explanation = f"it {access.verb} {access.width} bytes at {place}. Check the index and its guard."
+            raise self.m.fault("out of bounds", culprit, explanation)
+
+    def _describe(self, space: str, address: int) -> str:
+        if space == "shared":
+            return self.shared.describe(address)
+        if space == "local":
+            return f"byte {address} of the thread's local arrays, which hold {self.local_size} bytes"
+        if region := self.regions.get(address >> WINDOW_BITS):
+            return f"byte {address - region.base} of `{region.name}`, which holds {len(region.data)} bytes"
+        return f"address {address:#x}, which belongs to no argument (a null or stray pointer)"

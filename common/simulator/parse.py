@@ -1,0 +1,158 @@
+"""Turns PTX text into kernels, variables and instructions. Knows the syntax, and no instruction's meaning."""
+
+import math
+import re
+import struct
+from collections import ChainMap
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import count
+from typing import NamedTuple
+
+from .faults import Location, UnsupportedInstruction
+
+
+class Register(NamedTuple):
+    name: str  # unique in the kernel, although inline assembly reuses names in nested { } scopes
+    type: str
+
+
+@dataclass
+class Variable:
+    space: str  # param, shared, local, const or global
+    name: str
+    size: int  # in bytes; 0 for the dynamic shared array
+    align: int
+    initial: bytes
+
+
+@dataclass
+class Scope:
+    """The names an instruction can see. A label is an instruction's index, or a jump table of labels."""
+
+    registers: ChainMap[str, Register] = field(default_factory=ChainMap)
+    labels: ChainMap[str, int | list[str]] = field(default_factory=ChainMap)
+
+
+@dataclass
+class Instruction:
+    guard: str | None  # the `%p1` or `!%p1` of `@%p1 add.s32 ...`
+    name: str  # the opcode with its modifiers
+    operands: list[str]
+    where: Location
+    scope: Scope
+
+
+@dataclass
+class Entry:
+    name: str
+    variables: list[Variable]  # the parameters in order, then every other variable the kernel mentions
+    instructions: list[Instruction]
+
+
+COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', re.S)
+STATEMENT = re.compile(r"\s*([{}]|\.loc\b[^\n]*|[\w$]+\s*:(?!:)|[^;]*;)")
+INSTRUCTION = re.compile(r"(?:@\s*(!?[%\w$]+)\s+)?([\w.:]+)\s*(.*)", re.S)
+OPERAND = re.compile(r"(?:\{[^}]*\}|\[[^\]]*\]|\([^)]*\)|[^,])+")
+VARIABLE = re.compile(
+    r"\.(param|shared|local|const|global)\s+(?:\.align\s+(\d+)\s+)?\.([a-z]+)(\d+)\s+"
+    r"(?:\.ptr\s*(?:\.\w+\s+)?\.align\s+\d+\s+)?([\w$]+)((?:\[\d*\])*)(?:\s*=\s*\{?([^;}]*))?"
+)
+
+
+def parse(ptx: str, entry: str) -> Entry:
+    """Extracts the kernel called `entry` from a PTX module."""
+    ptx = COMMENT.sub(lambda match: match[1] or "", ptx)
+    header = re.search(rf"\.entry\s+{re.escape(entry)}\s*\(([^)]*)\)[^{{]*", ptx)
+    if header is None:
+        kernels = re.findall(r"\.entry\s+([\w$]+)", ptx)
+        raise ValueError(f"entry: the PTX has no kernel {entry!r}; choose one of {kernels}")
+    body = list(_statements(ptx, header.end()))
+    files = {int(number): path for number, path in re.findall(r'\.file\s+(\d+)\s+"([^"]*)"', ptx)}
+
+    variables = [_variable(match) for match in VARIABLE.finditer(header[1])]
+    mentioned = set(re.findall(r"[\w$]+", " ".join(body)))
+    others = {match[5]: match for match in VARIABLE.finditer(ptx) if match[1] != "param"}
+    variables += [_variable(match) for name, match in others.items() if name in mentioned]
+    return Entry(entry, variables, _instructions(body, files))
+
+
+def literal(text: str) -> int | float | None:
+    """The value of a PTX number, or None if `text` is not one."""
+    if re.fullmatch(r"0[fF][0-9a-fA-F]{8}|0[dD][0-9a-fA-F]{16}", text):
+        return float(struct.unpack(">f" if len(text) == 10 else ">d", bytes.fromhex(text[2:]))[0])
+    if re.fullmatch(r"-?(0[xX][0-9a-fA-F]+|0[bB][01]+|[1-9]\d*|0)U?", text):
+        return int(text.rstrip("U"), 0)
+    if re.fullmatch(r"-?\d+\.\d*([eE][-+]?\d+)?", text):
+        return float(text)
+    return 32 if text == "WARP_SZ" else None
+
+
+def _statements(ptx: str, position: int) -> Iterator[str]:
+    """The statements, labels and braces from the opening brace at `position` to its partner."""
+    depth = 0
+    while match := STATEMENT.match(ptx, position):
+        position = match.end()
+        yield match[1].rstrip("; \t\n")
+        depth += {"{": 1, "}": -1}.get(match[1], 0)
+        if depth == 0:
+            return
+    raise ValueError("ptx: the text ends inside a kernel; pass the compiler's whole output")
+
+
+def _variable(match: re.Match[str]) -> Variable:
+    space, align, _, bits, name, dimensions, values = match.groups()
+    width = int(bits) // 8
+    length = math.prod(int(n or 0) for n in re.findall(r"\[(\d*)\]", dimensions))
+    initial = bytearray()
+    for text in values.split(",") if values else []:
+        value = literal(text.strip())
+        if value is None:
+            raise UnsupportedInstruction(f"the simulator cannot initialise {name} with `{text.strip()}`")
+        if isinstance(value, float):
+            initial += struct.pack("<f" if width == 4 else "<d", value)
+        else:
+            initial += (value % 256**width).to_bytes(width, "little")
+    return Variable(space, name, width * length, int(align or width), bytes(initial))
+
+
+def _instructions(body: list[str], files: dict[int, str]) -> list[Instruction]:
+    instructions: list[Instruction] = []
+    scopes, serial = [Scope()], count()
+    frames: dict[tuple[int, ...], Location] = {}
+    where, label = Location("<ptx>", 0), ""
+    for text in body:
+        scope = scopes[-1]
+        if text == "{":
+            scopes.append(Scope(scope.registers.new_child(), scope.labels.new_child()))
+        elif text == "}":
+            scopes.pop()
+        elif text.endswith(":"):
+            label = text[:-1].strip()
+            scope.labels[label] = len(instructions)
+        elif text.startswith(".branchtargets"):
+            scope.labels[label] = re.findall(r"[\w$]+", text)[1:]
+        elif re.match(r"\.loc\b", text):
+            location = _locate(text, files, frames)
+            where = location if location.line else where
+        elif declaration := re.match(r"\.reg\s*\.(\w+)\s+(.*)", text, re.S):
+            for stem, many in re.findall(r"([%\w$]+)(?:<(\d+)>)?", declaration[2]):
+                for name in [f"{stem}{i}" for i in range(int(many))] if many else [stem]:
+                    scope.registers[name] = Register(f"{name}#{next(serial)}", declaration[1])
+        elif text and not re.match(r"\.(pragma|shared|local|param)\b", text):
+            match = INSTRUCTION.match(text)
+            if match is None:
+                raise UnsupportedInstruction(f"{where}: the simulator cannot parse `{text}`")
+            operands = OPERAND.findall(re.sub(r"\s", "", match[3]))
+            instructions.append(Instruction(match[1], match[2], operands, where, scope))
+    return instructions
+
+
+def _locate(text: str, files: dict[int, str], frames: dict[tuple[int, ...], Location]) -> Location:
+    """Resolves `.loc FILE LINE COLUMN [inlined_at FILE LINE COLUMN]` to the innermost line of a recipe."""
+    here, *caller = (tuple(map(int, found)) for found in re.findall(r"\s(\d+)\s+(\d+)\s+(\d+)", text))
+    location = Location(files.get(here[0], "<ptx>"), here[1])
+    if caller and not location.file.endswith(".py"):
+        location = frames.get(caller[0]) or Location(files.get(caller[0][0], "<ptx>"), caller[0][1])
+    frames[here] = location
+    return location

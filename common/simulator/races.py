@@ -1,0 +1,211 @@
+"""Finds the bugs of shared memory that running threads in lockstep would hide.
+
+Two accesses to one byte race if they come from different threads, they are not both reads or both atomics,
+and nothing orders them: neither __syncthreads() nor, for lanes of one warp, __syncwarp().
+
+Bytes are tracked in cells as wide as the kernel's narrowest access, which loses nothing. While all blocks
+touch the same addresses with the same threads, as they mostly do, one block stands for the whole batch.
+"""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from .faults import Kind, Location
+from .machine import WARP, Array, Machine, compress, first, value_of
+
+READY, UNWRITTEN, IN_FLIGHT, UNOWNED = range(4)  # the state of a cell
+CONFLICTS = {
+    "reads": ("writes", "updates"),
+    "updates": ("reads", "writes"),
+    "writes": ("reads", "writes", "updates"),
+    "fills": ("reads", "writes", "updates"),  # the start of an asynchronous copy; its end counts as a write
+}
+PAST_TENSE = {"reads": "read", "writes": "wrote", "updates": "atomically updated"}
+
+
+class Access(NamedTuple):
+    verb: str
+    threads: Array
+    address: Array
+    width: int
+    low: int  # all bytes touched lie in [low, high)
+    high: int
+    where: Location
+
+
+class History:
+    """The accesses of one kind since the last barrier. Most are never needed, so they wait in a backlog."""
+
+    def __init__(self) -> None:
+        self.backlog: list[tuple[int, Access]] = []
+        self.spans: set[tuple[int, int]] = set()
+        # For each cell: when it was last touched, and the lowest and highest thread that has touched it.
+        self.time = self.lowest = self.highest = np.zeros(0, np.int32)
+
+    def overlaps(self, access: Access) -> bool:
+        return any(low < access.high and access.low < high for low, high in self.spans)
+
+
+class SharedChecker:
+    def __init__(
+        self, m: Machine, arrays: list[tuple[str, int, int]], size: int, dynamic_bytes: int, grain: int
+    ) -> None:
+        self.m, self.arrays, self.dynamic_bytes, self.grain = m, arrays, dynamic_bytes, grain
+        self.row = np.zeros((1, 1), np.int64)  # the blocks that are tracked: the first, or all
+        self.cells = size // grain
+        self.state = np.full(self.cells, UNOWNED, np.uint8)
+        for _, start, length in arrays:
+            self.state[start // grain : (start + length) // grain] = UNWRITTEN
+        self.histories = {verb: History() for verb in PAST_TENSE}
+        self.lines = [m.where]  # the source line of each access so far; an index into it is a time
+        # For each thread: the time of its last __syncthreads(), and of its last barrier of either kind.
+        self.block_synced = np.zeros(m.threads, np.int32)
+        self.warp_synced = np.zeros(m.threads, np.int32)
+
+    def check(self, access: Access) -> None:
+        """Raises if the access is a bug, and remembers it."""
+        self._track(access.threads, access.address)
+        self._check_state(access)
+        for verb in CONFLICTS[access.verb]:
+            if self.histories[verb].overlaps(access):
+                self._check_order(access, verb)
+        self.record(access)
+
+    def record(self, access: Access) -> None:
+        self._track(access.threads)
+        if access.verb in ("writes", "fills"):
+            (index,) = compress(access.threads, self._index(access))
+            state = READY if access.verb == "writes" else IN_FLIGHT
+            self.state.reshape(-1, access.width // self.grain)[index] = state
+        if history := self.histories.get(access.verb):
+            history.backlog.append((len(self.lines), access))
+            history.spans.add((access.low, access.high))
+            self.lines.append(access.where)
+
+    def sync_block(self) -> None:
+        """The active threads have passed __syncthreads()."""
+        if self.m.alone:
+            for history in self.histories.values():
+                history.backlog.clear()
+                history.spans.clear()
+            self.block_synced[:] = self.warp_synced[:] = len(self.lines) - 1
+        else:
+            self.sync_warp()
+            self.block_synced[self._active()] = len(self.lines) - 1
+
+    def sync_warp(self) -> None:
+        """The active threads have passed __syncwarp()."""
+        self._track(self.m.active)
+        for history in self.histories.values():
+            self._catch_up(history)
+        self.warp_synced[self._active()] = len(self.lines) - 1
+
+    def describe(self, address: int) -> str:
+        if not self.arrays:
+            return f"byte {address} of shared memory, of which the kernel has none"
+        name, start, length = min(self.arrays, key=lambda a: max(a[1] - address, address - a[1] - a[2]))
+        return f"byte {address - start} of the shared array `{_demangle(name)}`, which holds {length} bytes"
+
+    def _track(self, *values: Array) -> None:
+        """Starts to track every block on its own if one of `values` differs between blocks."""
+        blocks = self.m.blocks
+        if len(self.row) < blocks and any(len(value) > 1 for value in values):
+            self.row = np.arange(blocks)[:, None]
+            self.state, self.block_synced, self.warp_synced = (
+                np.tile(table, blocks) for table in (self.state, self.block_synced, self.warp_synced)
+            )
+            for h in self.histories.values():
+                h.time, h.lowest, h.highest = (np.tile(t, blocks) for t in (h.time, h.lowest, h.highest))
+
+    def _active(self) -> Array:
+        return compress(self.m.active, self.row * self.m.threads + self.m.thread)[0]
+
+    def _index(self, access: Access) -> Array:
+        """The addresses in units of the access's width, with the tracked blocks laid end to end."""
+        return (access.address + self.row * (self.cells * self.grain)) >> (access.width.bit_length() - 1)
+
+    def _touches(self, access: Access) -> tuple[Array, Array, Array]:
+        """A list of every cell touched, the thread that touches it, and that thread's number in the batch."""
+        index, thread, row = compress(access.threads, self._index(access), self.m.thread, self.row)
+        span = access.width // self.grain
+        cell = (index * span + np.arange(span)[:, None]).ravel()
+        return cell, np.tile(thread.astype(np.int32), span), np.tile(row * self.m.threads + thread, span)
+
+    def _check_state(self, access: Access) -> None:
+        state = self.state.reshape(-1, access.width // self.grain).take(self._index(access), axis=0)
+        allowed = UNWRITTEN if access.verb in ("writes", "fills") else READY
+        if state.max() <= allowed or not (bad := access.threads & (state.max(axis=2) > allowed)).any():
+            return
+        culprit = first(bad)
+        problems: dict[int, tuple[Kind, str]] = {
+            UNWRITTEN: (
+                "uninitialised read",
+                "No thread has written there yet, and shared memory starts as garbage. Write it first "
+                "(zeros, for padding), with a barrier between the write and this read.",
+            ),
+            IN_FLIGHT: (
+                "async copy in flight",
+                "An asynchronous copy to there may still be under way. The thread that started it must "
+                "commit it and wait for it first; other threads need a barrier after that wait.",
+            ),
+            UNOWNED: ("out of bounds", "Check the index and the array's size."),
+        }
+        kind, advice = problems[int(value_of(state, culprit).max())]
+        place = self.describe(int(value_of(access.address, culprit)))
+        raise self.m.fault(kind, culprit, f"it {access.verb} {access.width} bytes at {place}. {advice}")
+
+    def _unordered(self, history: History, cell: Array, thread: Array, number: Array) -> Array:
+        """Whether no barrier separates each touch from the earlier ones of its cell in `history`."""
+        time = history.time[cell]
+        unordered = time > self.block_synced[number]
+        if unordered.any():
+            same_warp = (history.lowest[cell] ^ thread) | (history.highest[cell] ^ thread) < WARP
+            unordered &= ~same_warp | (time > self.warp_synced[number])
+        return unordered
+
+    def _catch_up(self, history: History) -> None:
+        """Enters the backlog in the tables."""
+        if history.backlog and not history.time.size:
+            history.time, history.lowest, history.highest = np.zeros((3, self.state.size), np.int32)
+        for time, access in history.backlog:
+            cell, thread, number = self._touches(access)
+            settled = ~self._unordered(history, cell, thread, number)
+            history.lowest[cell[settled]] = history.highest[cell[settled]] = thread[settled]
+            np.minimum.at(history.lowest, cell, thread)
+            np.maximum.at(history.highest, cell, thread)
+            history.time[cell] = time
+        history.backlog.clear()
+
+    def _check_order(self, access: Access, verb: str) -> None:
+        history = self.histories[verb]
+        self._catch_up(history)
+        cell, thread, number = self._touches(access)
+        racing = self._unordered(history, cell, thread, number)
+        if not racing.any():
+            return
+        # 0: the thread itself; below 32: a lane of its warp. The farthest pair is the one to report.
+        distance = racing * ((history.lowest[cell] ^ thread) | (history.highest[cell] ^ thread))
+        if distance.any():
+            i = (distance >= min(distance.max(), WARP)).argmax()
+            ends = int(history.lowest[cell[i]]), int(history.highest[cell[i]])
+            other = max(ends, key=lambda end: end ^ int(thread[i]))
+            barrier = "__syncwarp() or __syncthreads()" if other ^ thread[i] < WARP else "__syncthreads()"
+            raise self.m.fault(
+                "shared-memory race",
+                divmod(int(number[i]), self.m.threads),
+                f"it {access.verb} {self.describe(int(cell[i]) % self.cells * self.grain)}. Thread "
+                f"{self.m.thread_name(other)} {PAST_TENSE[verb]} that byte at "
+                f"{self.lines[history.time[cell[i]]]}, and on a GPU either may come first. "
+                f"Put {barrier} between the two.",
+            )
+
+
+def _demangle(name: str) -> str:
+    """`tile` from `_ZZ6kernelE4tile`, the name the compiler gives an array declared in a function."""
+    for match in reversed(list(re.finditer(r"E(\d+)", name))):
+        rest, length = name[match.end() :], int(match[1])
+        if re.fullmatch(rf"\w{{{length}}}(_+\d+_?)?", rest):
+            return rest[:length]
+    return name

@@ -1,0 +1,168 @@
+"""Launches a kernel and decides which threads run next.
+
+The threads that stand at the same instruction form a group, across warps and blocks. A branch on which they
+disagree splits the group. The group earliest in the program runs first, so it catches up with the others, and
+groups that meet are joined.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from .counters import current_counts
+from .faults import KernelFault
+from .flow import Node, Program, load
+from .machine import Array, Dim3, Machine, Registers, first, select, simplify
+from .memory import Buffer, Memory
+
+# A batch is large enough to hide the cost of a NumPy call, and small enough to stay in the CPU's cache.
+BATCH_THREADS = 1 << 15
+BATCH_SHARED_BYTES = 1 << 23
+
+
+def launch(
+    ptx: str, entry: str, grid: Dim3, block: Dim3, args: Sequence[Buffer | bytes], shared_bytes: int = 0
+) -> None:
+    """Runs the kernel `entry` to completion. Raises KernelFault at the first bug it meets.
+
+    An argument is a Buffer for a pointer, or the packed bytes of anything passed by value.
+    """
+    if min(grid) < 1 or grid[0] >= 2**31 or max(grid[1:]) > 65535:
+        raise ValueError(f"grid: {grid} cannot be launched; use sizes from 1 up to (2**31 - 1, 65535, 65535)")
+    if min(block) < 1 or math.prod(block) > 1024 or block[2] > 64:
+        raise ValueError(f"block: {block} cannot be launched; use 1 to 1024 threads, at most 64 along z")
+    if shared_bytes < 0:
+        raise ValueError(f"shared_bytes: {shared_bytes} is negative; pass 0 for no dynamic shared memory")
+    program = load(ptx, entry)
+    regions = program.layout.bind(args)
+    blocks = range(math.prod(grid))
+    fits = min(
+        BATCH_THREADS // math.prod(block), BATCH_SHARED_BYTES // program.layout.shared_size(shared_bytes)
+    )
+    batches = 1 if program.polls else math.ceil(len(blocks) / max(fits, 1))
+    size = math.ceil(len(blocks) / batches)
+    with np.errstate(all="ignore"):  # overflow and NaN are ordinary results on a GPU
+        for start in blocks[::size]:
+            m = Machine(grid, block, blocks[start : start + size], current_counts())
+            m.memory = Memory(m, program.layout, regions, shared_bytes, program.shared_grain)
+            Scheduler(m, program).run()
+
+
+@dataclass
+class Group:
+    threads: Array
+    registers: Registers  # meaningful for the threads in the group only
+
+
+class Scheduler:
+    def __init__(self, m: Machine, program: Program) -> None:
+        self.m = m
+        registers = {
+            name: np.zeros((1, 1), dtype) if "#" in name else m.special_register(name)
+            for name, dtype in program.inputs.items()
+        }
+        self.waiting = {program.start: Group(m.active, registers)}
+        self.last_lap: dict[Node, tuple[int, Group]] = {}
+
+    def run(self) -> None:
+        while self.waiting:
+            for node in sorted(self.waiting, key=lambda node: node.rank):
+                if group := self.release(node):
+                    self.execute(node, group)
+                    break
+            else:
+                raise self.stuck()
+
+    def release(self, node: Node) -> Group | None:
+        """Takes the threads at `node` that can go on out of the waiting list."""
+        group = self.waiting[node]
+        if node.closes_loop and self.spins(node, group):
+            return None
+        if len(self.waiting) > 1 and node.ops and (gate := node.ops[0].gate):
+            self.m.active, self.m.registers = group.threads, group.registers
+            ready = gate(self.m, self.elsewhere(node))
+            if (held := group.threads & ~ready).any():
+                if not (going := group.threads & ready).any():
+                    return None
+                self.waiting[node] = Group(simplify(held), dict(group.registers))
+                return Group(simplify(going), group.registers)
+        return self.waiting.pop(node)
+
+    def elsewhere(self, node: Node) -> Array:
+        """The threads that have not exited and are not at `node`."""
+        return reduce(np.logical_or, (group.threads for at, group in self.waiting.items() if at is not node))
+
+    def spins(self, node: Node, group: Group) -> bool:
+        """Whether the last lap of a loop changed nothing: then only another thread's store can end it."""
+        changes, before = self.last_lap.get(node, (-1, group))
+        if changes == self.m.changes and _same(before.threads, group.threads):
+            if all(_same(before.registers[name], value) for name, value in group.registers.items()):
+                return True
+        self.last_lap[node] = self.m.changes, Group(group.threads, dict(group.registers))
+        return False
+
+    def execute(self, node: Node, group: Group) -> None:
+        m, registers = self.m, group.registers
+        m.active, m.registers, m.alone = group.threads, registers, not self.waiting
+        for op in node.ops:
+            m.where = op.where
+            op.step(m)
+            for name in op.last_uses:
+                del registers[name]
+        if m.counts:
+            m.counts.add_arithmetic(node.ops, m.population(group.threads))
+
+        if node.choice is None:
+            ways = [(0, group.threads)] if node.successors else []
+        elif (choice := node.choice(registers)).size == 1:
+            ways = [(int(choice.item()), group.threads)]
+        else:
+            split = [(way, group.threads & (choice == way)) for way in range(len(node.successors))]
+            ways = [(way, threads) for way, threads in split if threads.any()]
+            ways = [(way, simplify(threads) if len(ways) > 1 else group.threads) for way, threads in ways]
+        for way, threads in ways:
+            kept = dict(registers) if len(ways) > 1 else registers
+            for name in node.dropped[way]:
+                del kept[name]
+            self.arrive(node.successors[way], Group(threads, kept))
+
+    def arrive(self, node: Node, group: Group) -> None:
+        if not node.successors:
+            return  # the threads have exited
+        if other := self.waiting.get(node):
+            for name, value in other.registers.items():
+                if value is not group.registers[name]:
+                    group.registers[name] = select(other.threads, value, group.registers[name])
+            group.threads = simplify(group.threads | other.threads)
+        self.waiting[node] = group
+
+    def stuck(self) -> KernelFault:
+        """Explains why no thread can go on."""
+        nodes = sorted(self.waiting, key=lambda node: (not node.closes_loop, node.rank))
+        node, m = nodes[0], self.m
+        m.where, culprit = node.where, first(self.waiting[node].threads)
+        if node.closes_loop:
+            return m.fault(
+                "deadlock",
+                culprit,
+                "this loop waits for a value in memory to change, but every other thread has exited or is "
+                "waiting too, so nothing will ever change it.",
+            )
+        in_block = np.arange(m.blocks)[:, None] == culprit[0]
+        other = next(at for at in nodes[1:] if (self.waiting[at].threads & in_block).any())
+        partner = m.thread_name(first(self.waiting[other].threads & in_block)[1])
+        return m.fault(
+            "divergent barrier",
+            culprit,
+            f"it waits here for threads that never come: thread {partner} is waiting at {other.where}. "
+            "All threads of a block must reach the same __syncthreads(), and all lanes of a warp the same "
+            "warp-wide instruction. Move it out of the branch or loop on which they disagree.",
+        )
+
+
+def _same(a: Array, b: Array) -> bool:
+    bits = f"u{a.itemsize}"
+    return a is b or bool((a.view(bits) == b.view(bits)).all())

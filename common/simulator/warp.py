@@ -1,0 +1,151 @@
+"""Instructions that threads execute together: barriers, shuffles, votes and reductions."""
+
+import numpy as np
+
+from .decode import Gate, Op, Reader, Step, instruction
+from .machine import WARP, Array, Machine, first
+
+LANES = np.arange(WARP, dtype=np.uint32)
+ALL_LANES = "0xffffffff"
+
+
+def ballot(m: Machine, predicate: Array) -> Array:
+    """For each thread, a word whose bit i is the predicate of lane i of its warp."""
+    bits = np.ascontiguousarray(np.packbits(m.by_warp(predicate), axis=2, bitorder="little"))
+    return m.by_thread(bits.view(np.uint32))
+
+
+def wait_for_lanes(op: Op, mask: str = ALL_LANES) -> Reader:
+    """Makes `op` wait for the lanes named in its member mask, apart from those that have exited."""
+    members = op.reader(mask, "b32")
+    gate: Gate = lambda m, elsewhere: ballot(m, elsewhere) & members(m.registers) == 0  # noqa: E731
+    op.gate = gate
+    return members
+
+
+def require_whole_warps(m: Machine) -> None:
+    if m.active.shape[1] > 1 and (short := m.active & (ballot(m, ~m.active) != 0)).any():
+        explanation = "this instruction needs all 32 lanes of the warp, and some have exited or skip it."
+        raise m.fault("divergent barrier", first(short), explanation)
+
+
+@instruction("bar", "barrier")
+def barrier(op: Op) -> Step:
+    """__syncthreads(), and __syncthreads_count, _and and _or, which also combine a predicate."""
+    op.ignore("cta", "aligned")
+    reduces = op.require("sync", "red") == "red"
+    if len(op.operands) != (3 if reduces else 1):
+        raise op.unsupported("a thread count on")
+    op.gate = lambda m, elsewhere: ~elsewhere.any(axis=1, keepdims=True)
+    if not reduces:
+        return lambda m: m.memory.shared.sync_block()
+    mode = op.require("popc", "and", "or")
+    write, predicate = op.writer(op.operands[0], op.type()), op.reader(op.operands[2], "pred")
+
+    def step(m: Machine) -> None:
+        m.memory.shared.sync_block()
+        votes = m.active & (~predicate(m.registers) if mode == "and" else predicate(m.registers))
+        count = np.broadcast_to(votes, (len(votes), m.threads)).sum(axis=1, keepdims=True, dtype=np.uint32)
+        write(m.registers, {"popc": count, "and": count == 0, "or": count > 0}[mode])
+
+    return step
+
+
+@instruction("bar.warp.sync")
+def syncwarp(op: Op) -> Step:
+    wait_for_lanes(op, op.operands[0])
+    return lambda m: m.memory.shared.sync_warp()
+
+
+@instruction("shfl.sync")
+def shfl(op: Op) -> Step:
+    """Each lane reads a register of another lane. One whose source is out of range keeps its own value."""
+    mode, type = op.require("up", "down", "bfly", "idx"), op.require("b32")
+    result, _, in_range = op.operands[0].partition("|")
+    write, write_in_range = op.writer(result, type), op.writer(in_range or "_", "pred")
+    read, read_b, read_c = (op.reader(operand, "s32") for operand in op.operands[1:4])
+    wait_for_lanes(op, op.operands[4])
+
+    def step(m: Machine) -> None:
+        value, b, c = read(m.registers), read_b(m.registers) & 31, read_c(m.registers)
+        segment = c >> 8 & 31  # the bits of a lane number that a shuffle of width < 32 leaves alone
+        limit = m.lane & segment | c & 31 & ~segment
+        if mode == "idx":
+            source = m.lane & segment | b & ~segment
+        else:
+            source = m.lane ^ b if mode == "bfly" else m.lane + (b if mode == "down" else -b)
+        valid = source >= limit if mode == "up" else source <= limit
+        thread = np.where(valid, m.thread - m.lane + source, m.thread)
+        value = _from_thread(value, thread)
+        if m.active.shape[1] > 1:  # a lane that takes no part gives garbage: all ones here, a NaN
+            value = np.where(_from_thread(m.active, thread), value, -1)
+        write(m.registers, value)
+        write_in_range(m.registers, valid)
+
+    return step
+
+
+def _from_thread(value: Array, thread: Array) -> Array:
+    if value.shape[1] == 1:
+        return value
+    return value.take(thread[0], axis=1) if len(thread) == 1 else np.take_along_axis(value, thread, axis=1)
+
+
+@instruction("activemask")
+def activemask(op: Op) -> Step:
+    write = op.writer(op.operands[0], op.require("b32"))
+    return lambda m: write(m.registers, ballot(m, m.active))
+
+
+@instruction("vote.sync")
+def vote(op: Op) -> Step:
+    mode = op.require("ballot", "any", "all", "uni")
+    write, predicate = op.writer(op.operands[0], op.type()), op.reader(op.operands[1], "pred")
+    members = wait_for_lanes(op, op.operands[2])
+
+    def step(m: Machine) -> None:
+        voters = ballot(m, m.active) & members(m.registers)
+        yes = ballot(m, predicate(m.registers)) & voters
+        results = {"ballot": yes, "any": yes != 0, "all": yes == voters, "uni": (yes == 0) | (yes == voters)}
+        write(m.registers, results[mode])
+
+    return step
+
+
+@instruction("match.any.sync", "match.all.sync")
+def match(op: Op) -> Step:
+    """.any: the lanes that hold the same value as this one. .all: the same, or 0 unless that is everyone."""
+    result, _, agreed = op.operands[0].partition("|")
+    write, write_agreed = op.writer(result, "b32"), op.writer(agreed or "_", "pred")
+    read, members = op.reader(op.operands[1], op.type()), wait_for_lanes(op, op.operands[2])
+
+    def step(m: Machine) -> None:
+        value, voters = m.by_warp(read(m.registers)), ballot(m, m.active) & members(m.registers)
+        equal = np.packbits(value[..., :, None] == value[..., None, :], axis=3, bitorder="little")
+        same = m.by_thread(np.ascontiguousarray(equal).view(np.uint32)[..., 0]) & voters
+        write(m.registers, same if op.opcode == "match.any.sync" else same * (same == voters))
+        write_agreed(m.registers, same == voters)
+
+    return step
+
+
+@instruction("redux.sync")
+def redux(op: Op) -> Step:
+    """Reduces an integer over the member lanes."""
+    functions: dict[str, np.ufunc] = {"add": np.add, "min": np.minimum, "max": np.maximum}
+    functions |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
+    name, type = op.require(*functions), op.require("s32", "u32", "b32")
+    write, read = op.writer(op.operands[0], type), op.reader(op.operands[1], type)
+    members = wait_for_lanes(op, op.operands[2])
+
+    def step(m: Machine) -> None:
+        value, voters = m.by_warp(read(m.registers)), members(m.registers)
+        limits = np.iinfo(value.dtype)
+        neutral = {"min": limits.max, "max": limits.min, "and": limits.max}.get(name, 0)
+        if m.active.shape[1] > 1 or voters.size > 1:  # each lane reduces over its own set of lanes
+            voters = ballot(m, m.active) & voters
+        sets = m.by_warp(voters)[..., None] if voters.size > 1 else voters
+        terms = np.where(sets >> LANES & 1, value[:, :, None, :], neutral)
+        write(m.registers, m.by_thread(functions[name].reduce(terms, axis=3, dtype=value.dtype)))
+
+    return step
