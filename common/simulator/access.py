@@ -91,7 +91,7 @@ ATOMICS: dict[str, Callable[..., Array]] = {
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
     "exch": lambda old, new: new,
-    "cas": lambda old, expected, new: np.where(old == expected, new, old),
+    "cas": lambda old, expected, new: select(old == expected, new, old),
     "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
     "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
 }
@@ -106,7 +106,7 @@ def atom(op: Op) -> Step:
         op.take("noftz")
         function = floats.lifted(function, type)
     space = state_space(op, dtype.itemsize)
-    op.polls = op.opcode == "atom" and name in ("cas", "exch", "add", "or")
+    op.polls = space in ("global", "generic")
     result, pointer, *rest = op.operands if op.opcode == "atom" else ["_", *op.operands]
     write, address = op.writer(result, type), op.address(pointer)
     reads = [op.reader(operand, type) for operand in rest[: 2 if name == "cas" else 1]]

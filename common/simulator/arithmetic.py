@@ -269,7 +269,8 @@ def prmt(op: Op) -> Step:
     """Each hex digit of the selector picks one of the 8 bytes of b:a. Adding 8 picks its sign instead."""
 
     def function(a: Array, b: Array, selector: Array) -> Array:
-        source, result = _concatenate(a, b), np.zeros((1, 1), np.uint32)
+        source = _concatenate(a, b)
+        result: Array = np.zeros((1, 1), np.uint32)
         for i in range(4):
             digit = selector >> 4 * i & 15
             byte = (source >> 8 * (digit & 7)).astype(np.uint8)

@@ -34,7 +34,7 @@ def narrow(exact: Array, type: str, rounding: str = "rn") -> Array:
     if rounding != "rn":
         # Where the nearest value lies on the wrong side, take its neighbour: the next bit pattern.
         value = widen(nearest, type)
-        outward = {"rz": np.False_, "rm": exact < 0, "rp": exact > 0}[rounding]
+        outward = exact * {"rz": 0, "rm": -1, "rp": 1}[rounding] > 0
         grow, shrink = outward & (abs(value) < abs(exact)), ~outward & (abs(value) > abs(exact))
         nearest = (nearest.view(f"u{nearest.itemsize}") + grow - shrink).view(nearest.dtype)
     if type in HALVES and (invalid := np.isnan(exact)).any():

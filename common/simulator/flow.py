@@ -54,7 +54,7 @@ def load(ptx: str, name: str) -> Program:
         layout=layout,
         inputs={name: dtype for op in ops for name, dtype in op.reads.items() if name in nodes[0].live},
         shared_grain=min((op.shared_width for op in ops if op.shared_width), default=16),
-        polls=any(op.polls for loop in loops for node in loop for op in node.ops),
+        polls=any(map(_polls, loops)),
     )
 
 
@@ -144,6 +144,16 @@ def _reverse_postorder(start: Node) -> list[Node]:
         else:
             finished.append(stack.pop())
     return finished[::-1]
+
+
+def _polls(loop: set[Node]) -> bool:
+    """Whether a branch in the loop depends on a volatile load or an atomic in it."""
+    polled: set[str] = set()
+    for node in sorted(loop, key=lambda node: node.rank) * 2:  # twice, for values carried to the next lap
+        for op in node.ops:
+            if op.polls or not polled.isdisjoint(op.reads):
+                polled.update(op.writes)
+    return any(node.jump and not polled.isdisjoint(node.jump.reads) for node in loop)
 
 
 def _find_live_registers(nodes: list[Node]) -> None:

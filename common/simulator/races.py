@@ -55,14 +55,14 @@ class SharedChecker:
         self.m, self.arrays, self.dynamic_bytes, self.grain = m, arrays, dynamic_bytes, grain
         self.row = np.zeros((1, 1), np.int64)  # the blocks that are tracked: the first, or all
         self.cells = size // grain
-        self.state = np.full(self.cells, UNOWNED, np.uint8)
+        self.state: Array = np.full(self.cells, UNOWNED, np.uint8)
         for _, start, length in arrays:
             self.state[start // grain : (start + length) // grain] = UNWRITTEN
         self.histories = {verb: History() for verb in PAST_TENSE}
         self.lines = [m.where]  # the source line of each access so far; an index into it is a time
         # For each thread: the time of its last __syncthreads(), and of its last barrier of either kind.
-        self.block_synced = np.zeros(m.threads, np.int32)
-        self.warp_synced = np.zeros(m.threads, np.int32)
+        self.block_synced: Array = np.zeros(m.threads, np.int32)
+        self.warp_synced: Array = np.zeros(m.threads, np.int32)
 
     def check(self, access: Access) -> None:
         """Raises if the access is a bug, and remembers it."""

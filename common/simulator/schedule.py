@@ -98,9 +98,9 @@ class Scheduler:
     def spins(self, node: Node, group: Group) -> bool:
         """Whether the last lap of a loop changed nothing: then only another thread's store can end it."""
         changes, before = self.last_lap.get(node, (-1, group))
-        if changes == self.m.changes and _same(before.threads, group.threads):
-            if all(_same(before.registers[name], value) for name, value in group.registers.items()):
-                return True
+        unchanged = changes == self.m.changes and _same(before.threads, group.threads)
+        if unchanged and all(_same(before.registers[name], now) for name, now in group.registers.items()):
+            return True
         self.last_lap[node] = self.m.changes, Group(group.threads, dict(group.registers))
         return False
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .decode import Gate, Op, Reader, Step, instruction
+from .decode import Op, Reader, Step, instruction
 from .machine import WARP, Array, Machine, first
 
 LANES = np.arange(WARP, dtype=np.uint32)
@@ -18,8 +18,7 @@ def ballot(m: Machine, predicate: Array) -> Array:
 def wait_for_lanes(op: Op, mask: str = ALL_LANES) -> Reader:
     """Makes `op` wait for the lanes named in its member mask, apart from those that have exited."""
     members = op.reader(mask, "b32")
-    gate: Gate = lambda m, elsewhere: ballot(m, elsewhere) & members(m.registers) == 0  # noqa: E731
-    op.gate = gate
+    op.gate = lambda m, elsewhere: ballot(m, elsewhere) & members(m.registers) == 0
     return members
 
 
@@ -36,7 +35,7 @@ def barrier(op: Op) -> Step:
     reduces = op.require("sync", "red") == "red"
     if len(op.operands) != (3 if reduces else 1):
         raise op.unsupported("a thread count on")
-    op.gate = lambda m, elsewhere: ~elsewhere.any(axis=1, keepdims=True)
+    op.gate = lambda m, elsewhere: ~elsewhere.max(axis=1, keepdims=True)
     if not reduces:
         return lambda m: m.memory.shared.sync_block()
     mode = op.require("popc", "and", "or")
