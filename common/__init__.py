@@ -1,0 +1,41 @@
+"""Kernel Cookbook: the recipes' kernels as functions on torch tensors. Only these names are public."""
+
+from .environment import require_packages
+
+require_packages("torch", "numpy", "rich")
+
+from .api import (  # noqa: E402
+    __getattr__,  # noqa: F401 (it gives PagedKVCache, which is defined in its recipe)
+    decode_attention,
+    flash_attention,
+    from_pretrained,
+    layer_norm,
+    layer_norm_linear,
+    linear,
+    matmul,
+    paged_attention,
+    quantize_int8,
+    rms_norm,
+    rms_norm_linear,
+    sample,
+    scaled_linear,
+    softmax,
+)
+
+__all__ = [
+    "PagedKVCache",
+    "decode_attention",
+    "flash_attention",
+    "from_pretrained",
+    "layer_norm",
+    "layer_norm_linear",
+    "linear",
+    "matmul",
+    "paged_attention",
+    "quantize_int8",
+    "rms_norm",
+    "rms_norm_linear",
+    "sample",
+    "scaled_linear",
+    "softmax",
+]

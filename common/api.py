@@ -1,0 +1,215 @@
+"""The public functions. Each loads, on first use, the recipe that does its work and checks its arguments."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+import torch
+from torch import Tensor
+
+from .cards import card_of
+from .inputs import check_tensors
+from .loader import load_recipe
+from .workload import admit
+
+if TYPE_CHECKING:
+    from .models import Model
+
+
+@overload
+def flash_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = ...,
+    scale: float | None = ...,
+    kv_start: Tensor | None = ...,
+    kv_end: Tensor | None = ...,
+    return_lse: Literal[False] = ...,
+) -> Tensor: ...
+@overload
+def flash_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = ...,
+    scale: float | None = ...,
+    kv_start: Tensor | None = ...,
+    kv_end: Tensor | None = ...,
+    return_lse: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+def flash_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    kv_start: Tensor | None = None,
+    kv_end: Tensor | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """softmax(scale * q k^T) v, for q [B, Hq, Nq, d] and k, v [B, Hkv, Nk, d]. scale defaults to d ** -0.5.
+
+    kv_start and kv_end, integer [B], give each sequence's valid keys, and are clamped to 0..Nk. `causal` aligns
+    the last query with the last valid key. A query that sees no key gives zeros, and -inf in the fp32
+    [B, Hq, Nq] log-sum-exp that `return_lse` adds.
+    """
+    _admit("flash_attention", 2 * _size(k, -2), q=q, k=k, v=v)
+    return load_recipe("01").flash_attention(
+        q, k, v, causal=causal, scale=scale, kv_start=kv_start, kv_end=kv_end, return_lse=return_lse
+    )
+
+
+def decode_attention(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tensor, *, scale: float | None = None
+) -> Tensor:
+    """One query a sequence, q [B, Hq, d], over the first lengths[b] rows of caches [B, Hkv, capacity, d]."""
+    _admit("decode_attention", 2 * _longest(lengths, _size(k_cache, -2)), q=q)
+    return load_recipe("02").decode_attention(q, k_cache, v_cache, lengths, scale=scale)
+
+
+def paged_attention(
+    q: Tensor,
+    k_pages: Tensor,
+    v_pages: Tensor,
+    block_table: Tensor,
+    lengths: Tensor,
+    *,
+    scale: float | None = None,
+) -> Tensor:
+    """As decode_attention, over pages [pages, page_size, Hkv, d] listed in block_table [B, max_pages].
+
+    q is [B, Hq, d], or [B, Hq, Nq, d] for each sequence's last Nq tokens, under a causal mask.
+    """
+    _admit("paged_attention", 2 * _longest(lengths, _size(block_table, -1) * _size(k_pages, 1)), q=q)
+    return load_recipe("03").paged_attention(q, k_pages, v_pages, block_table, lengths, scale=scale)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """a [M, K] @ b [K, N]. fp32 means true fp32, never TF32."""
+    _admit("matmul", _size(b, -1), a=a, b=b)
+    return load_recipe("04").matmul(a, b)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x [..., K] @ weight [N, K]^T + bias [N], as torch.nn.functional.linear."""
+    _admit("linear", _size(weight, 0), x=x, weight=weight)
+    return load_recipe("04").linear(x, weight, bias)
+
+
+def softmax(x: Tensor) -> Tensor:
+    """Softmax over the last dimension. A row of only -inf gives NaN, as in torch."""
+    _admit("softmax", 0, x=x)
+    return load_recipe("05").softmax(x)
+
+
+def quantize_int8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """int8 values and fp32 scales of shape x.shape[:-1], symmetric and per row: x is about values * scales."""
+    _admit("quantize_int8", 0, x=x)
+    return load_recipe("06").quantize_int8(x)
+
+
+def scaled_linear(
+    x_q: Tensor,
+    x_scale: Tensor,
+    w_q: Tensor,
+    w_scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype = torch.float16,
+) -> Tensor:
+    """(x_q [..., K] @ w_q [N, K]^T) * x_scale [...] * w_scale [N] + bias [N], on int8 values."""
+    _admit("scaled_linear", _size(w_q, 0), x_q=x_q, w_q=w_q)
+    return load_recipe("06").scaled_linear(x_q, x_scale, w_q, w_scale, bias, out_dtype=out_dtype)
+
+
+def layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, *, eps: float = 1e-5) -> Tensor:
+    """(x - mean) / sqrt(variance + eps) * gamma + beta, over the last dimension."""
+    _admit("layer_norm", 0, x=x)
+    return load_recipe("07").layer_norm(x, gamma, beta, eps=eps)
+
+
+def rms_norm(x: Tensor, gamma: Tensor, *, eps: float = 1e-6) -> Tensor:
+    """x / sqrt(mean(x^2) + eps) * gamma, over the last dimension."""
+    _admit("rms_norm", 0, x=x)
+    return load_recipe("07").rms_norm(x, gamma, eps=eps)
+
+
+def layer_norm_linear(
+    x: Tensor, gamma: Tensor, beta: Tensor, weight: Tensor, bias: Tensor | None = None, *, eps: float = 1e-5
+) -> Tensor:
+    """linear(layer_norm(x, gamma, beta), weight, bias), fused where that pays."""
+    _admit("layer_norm_linear", _size(weight, 0), x=x, weight=weight)
+    return load_recipe("07").layer_norm_linear(x, gamma, beta, weight, bias, eps=eps)
+
+
+def rms_norm_linear(
+    x: Tensor, gamma: Tensor, weight: Tensor, bias: Tensor | None = None, *, eps: float = 1e-6
+) -> Tensor:
+    """linear(rms_norm(x, gamma), weight, bias), fused where that pays."""
+    _admit("rms_norm_linear", _size(weight, 0), x=x, weight=weight)
+    return load_recipe("07").rms_norm_linear(x, gamma, weight, bias, eps=eps)
+
+
+def sample(
+    logits: Tensor,
+    *,
+    temperature: float | Tensor = 1.0,
+    top_k: int | Tensor = 0,
+    top_p: float | Tensor = 1.0,
+    seed: int | None = None,
+    offset: int | Tensor = 0,
+) -> Tensor:
+    """Draws an int64 id for each row of logits [B, V]: top-k first, then top-p. Temperature 0 is greedy.
+
+    The three settings may be [B] tensors. `offset` numbers the draws of one seed. With seed=None every call, and
+    every replay of a CUDA graph, draws afresh.
+    """
+    _admit("sample", 0, logits=logits)
+    return load_recipe("09").sample(
+        logits, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, offset=offset
+    )
+
+
+def from_pretrained(
+    name: str | os.PathLike[str], precision: str = "fp16", *, device: str | torch.device | None = None
+) -> Model:
+    """Loads GPT-2 from a hub name or a folder, as "fp32", "fp16", "bf16" or "int8"; on the GPU if there is one."""
+    return load_recipe("08").from_pretrained(name, precision, device=device)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "PagedKVCache":
+        return load_recipe("03").PagedKVCache
+    raise AttributeError(f"module 'kernel_cookbook' has no attribute {name!r}")
+
+
+def _admit(name: str, multiply_adds_an_element: int, **tensors: Tensor) -> None:
+    """Refuses too much work for the simulator. The multiply-adds are for each element of the first tensor."""
+    first = next(iter(tensors.values()))
+    if isinstance(first, Tensor) and first.is_cuda:
+        return
+    check_tensors(**tensors)
+    admit(
+        name,
+        first.device,
+        elements=sum(tensor.numel() for tensor in tensors.values()),
+        multiply_adds=first.numel() * multiply_adds_an_element,
+        tensor_cores=card_of(first.device).has_tensor_cores(first.dtype),
+    )
+
+
+def _size(tensor: object, dim: int) -> int:
+    """0 for a malformed argument, which the recipe then names."""
+    return tensor.shape[dim] if isinstance(tensor, Tensor) and -tensor.dim() <= dim < tensor.dim() else 0
+
+
+def _longest(lengths: object, capacity: int) -> int:
+    """The most keys that a sequence on the CPU has. Lengths on a GPU are never read by the host."""
+    if isinstance(lengths, Tensor) and lengths.is_cpu and lengths.numel() and not lengths.is_floating_point():
+        return min(int(lengths.max()), capacity)
+    return 0

@@ -1,0 +1,100 @@
+"""The command line that every recipe shares, and the cases and rungs that it selects."""
+
+import argparse
+import inspect
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from ..cards import SIMULATED_CARDS
+from .ladder import DTYPE_NAMES, Case, Ladder, Recipe, Rung
+
+DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items() if dtype.is_floating_point}
+
+
+def add_run_flags(parser: argparse.ArgumentParser) -> None:
+    """The flags that a run of all recipes takes too."""
+    add = parser.add_argument
+    add("--check", action="store_true", help="verify on small, awkward cases; time nothing")
+    add("--full", action="store_true", help="time the large shapes, against all peers (for a 40 GB card)")
+    add("--compile", action="store_true", help="include the peers that need torch.compile")
+    add("--simulate", action="store_true", help="run on the simulator even if there is a GPU")
+    add("--arch", choices=SIMULATED_CARDS, help="simulate this card (default when simulating: sm_90)")
+    add("--lines", action="store_true", help="simulate, and list the source lines that waste the most")
+
+
+def make_parser(recipe: Recipe, description: str) -> argparse.ArgumentParser:
+    epilog = "\n".join(
+        f"{ladder.name}\n  rungs: {', '.join(rung.name for rung in ladder.rungs)}\n"
+        f"  sizes: {', '.join(_size_names(ladder))}"
+        for ladder in recipe.ladders
+    )
+    parser = argparse.ArgumentParser(
+        description=description, epilog=epilog, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add_run_flags(parser)
+    add = parser.add_argument
+    add("--rung", type=lambda names: names.split(","), metavar="NAME,...", help="run only these rungs")
+    add("--shape", type=_parse_shape, metavar="SIZE=N,...", help="run one case: the first, with these sizes")
+    add("--dtype", choices=DTYPES, help="run in this dtype")
+    add("--json", type=Path, metavar="FILE", help="write the results there too")
+    add("--emit-cuda", type=Path, metavar="FOLDER", help="write each kernel there as a .cu file; run nothing")
+    if recipe.add_flags:
+        recipe.add_flags(parser)
+    return parser
+
+
+def device_for(flags: argparse.Namespace) -> torch.device:
+    if flags.simulate or flags.arch or flags.lines or not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def select(recipe: Recipe, flags: argparse.Namespace) -> list[tuple[Ladder, list[Rung]]]:
+    """The ladders that have the sizes of --shape, each with its rungs of --rung."""
+    if not recipe.ladders:  # a recipe of studies reads the flags itself
+        return []
+    names = dict.fromkeys(rung.name for ladder in recipe.ladders for rung in ladder.rungs)
+    if unknown := [name for name in flags.rung or () if name not in names]:
+        raise ValueError(f"--rung: there is no {unknown[0]!r}; choose from {', '.join(names)}")
+    chosen = [
+        (ladder, [rung for rung in ladder.rungs if not flags.rung or rung.name in flags.rung])
+        for ladder in recipe.ladders
+    ]
+    chosen = [(ladder, rungs) for ladder, rungs in chosen if rungs]
+    fitting = [
+        (ladder, rungs) for ladder, rungs in chosen if set(flags.shape or ()) <= set(_size_names(ladder))
+    ]
+    if not fitting:
+        known = " or from ".join(dict.fromkeys(", ".join(_size_names(ladder)) for ladder, _ in chosen))
+        raise ValueError(f"--shape: choose sizes from {known}")
+    return fitting
+
+
+def adjust(cases: Sequence[Case], flags: argparse.Namespace) -> list[Case]:
+    """The cases with --shape and --dtype applied."""
+    if flags.shape:
+        cases = [Case(case.dtype, **{**case.sizes, **flags.shape}) for case in cases[:1]]
+    if flags.dtype:
+        cases = [Case(DTYPES[flags.dtype], **case.sizes) for case in cases]
+    return list({repr(case): case for case in cases}.values())
+
+
+def _size_names(ladder: Ladder) -> list[str]:
+    return list(inspect.signature(ladder.inputs).parameters)[2:]  # after dtype and device
+
+
+def _parse_shape(text: str) -> dict[str, float]:
+    sizes: dict[str, float] = {}
+    for item in text.split(","):
+        name, _, value = (part.strip() for part in item.partition("="))
+        if value.lower() in ("true", "false"):
+            sizes[name] = value.lower() == "true"
+        elif value.isdecimal():
+            sizes[name] = int(value)
+        elif value.replace(".", "", 1).isdecimal():
+            sizes[name] = float(value)
+        else:
+            raise argparse.ArgumentTypeError(f"{item!r} is not like N=1024 or causal=true")
+    return sizes

@@ -1,0 +1,92 @@
+"""The results file: what was measured, on what, and from which source. docs/benchmarks.md gives the format."""
+
+import datetime
+import hashlib
+import json
+import platform
+import re
+import subprocess
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..cards import card_of
+from ..compiler import nvrtc_version
+from ..environment import load_cupy
+from ..loader import find_recipe
+from .results import Finding, RecipeResult, Row, Table
+
+FORMAT_VERSION = 1
+HEADERS = Path(__file__).resolve().parents[1] / "cuda"
+
+Entry = dict[str, Any]
+
+
+def source_hash(recipe: Path) -> str:
+    """Covers the recipe, the recipes it borrows from and the CUDA headers: all that decides a figure of ours."""
+    files = [recipe]
+    for file in files:
+        borrowed = map(find_recipe, re.findall(r'load_recipe\("(\w+)"\)', file.read_text("utf-8")))
+        files += [path for path in dict.fromkeys(borrowed) if path not in files]
+    text = "".join(file.read_text("utf-8") for file in [*files, *sorted(HEADERS.glob("*.cuh"))])
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def make_entry(recipe: Path, result: RecipeResult, device: torch.device, full: bool) -> Entry:
+    card = card_of(device)
+    versions = {
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "nvrtc": nvrtc_version(),
+    }
+    if device.type == "cuda":
+        cupy = load_cupy()
+        driver = cupy.cuda.runtime.driverGetVersion()
+        versions["driver_cuda"] = f"{driver // 1000}.{driver % 1000 // 10}"
+        versions["cupy"], versions["cudnn"] = cupy.__version__, str(torch.backends.cudnn.version())
+    return {
+        "date": datetime.date.today().isoformat(),
+        "gpu": card.name,
+        "arch": f"sm_{card.arch}",
+        "simulated": device.type == "cpu",
+        "full": full,
+        "versions": versions,
+        "commit": _commit(recipe.parent),
+        "source_hash": source_hash(recipe),
+        **asdict(result),
+    }
+
+
+def result_of(entry: Entry) -> RecipeResult:
+    tables = [Table(**{**table, "rows": [Row(**row) for row in table["rows"]]}) for table in entry["tables"]]
+    return RecipeResult(tables, [Finding(**finding) for finding in entry["findings"]], entry["errors"])
+
+
+def write_results(path: Path, recipes: dict[str, Entry], ceilings: Entry | None = None) -> None:
+    document = {"version": FORMAT_VERSION, "ceilings": ceilings, "recipes": dict(sorted(recipes.items()))}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_name(path.name + ".part")
+    unfinished.write_text(json.dumps(document, indent=1) + "\n", "utf-8")
+    unfinished.replace(path)
+
+
+def read_results(path: Path) -> dict[str, Any]:
+    try:
+        document = json.loads(path.read_text("utf-8-sig"))
+        version = document["version"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is not a results file: {error!r}") from None
+    if version != FORMAT_VERSION:
+        raise ValueError(f"{path} has format version {version}, and this code reads {FORMAT_VERSION}")
+    return document
+
+
+def _commit(folder: Path) -> str | None:
+    """None outside a git checkout."""
+    try:
+        command = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None

@@ -1,0 +1,132 @@
+"""Runs one recipe from the command line."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+from rich.console import Console
+
+from .. import simulator
+from ..cards import simulating
+from ..compiler import CompileError
+from ..kernel import planning
+from . import display, measure, record
+from .flags import adjust, device_for, make_parser, select
+from .ladder import Ladder, Recipe, Rung, Session, Study, Unsupported
+from .results import RecipeResult, Table
+from .verify import Mismatch
+
+
+def main(recipe: Recipe) -> NoReturn:
+    """Exits with 0 if every rung that ran is right, 1 if one is not, and 2 if the run could not be made."""
+    script = sys.modules["__main__"]
+    sys.exit(run(recipe, Path(script.__file__ or "").resolve(), script.__doc__ or "", sys.argv[1:]))
+
+
+def run(recipe: Recipe, path: Path, doc: str, arguments: Sequence[str]) -> int:
+    title = doc.partition("\n")[0]
+    flags = make_parser(recipe, title).parse_args(arguments)
+    session = Session(device_for(flags), flags)
+    try:
+        with simulating(flags.arch), torch.no_grad():
+            return _run(recipe, path, title, session, display.make_console())
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    except torch.OutOfMemoryError:
+        print("error: out of GPU memory; choose a smaller --shape, or leave out --full", file=sys.stderr)
+    except (ValueError, OSError, ModuleNotFoundError) as error:
+        print(f"error: {error}", file=sys.stderr)
+    return 2
+
+
+def describe(session: Session) -> str:
+    card = session.card
+    if not session.simulated:
+        return f"Running on {card.name} (sm_{card.arch})."
+    why = "" if torch.cuda.is_available() else "torch finds no GPU. "
+    return (
+        f"{why}Simulating the {card.name} (sm_{card.arch}) on the CPU: real kernels, small shapes, no timing."
+    )
+
+
+def _run(recipe: Recipe, path: Path, title: str, session: Session, console: Console) -> int:
+    flags = session.flags
+    selected = select(recipe, flags)
+    if flags.emit_cuda and selected:
+        return _emit_cuda(selected, session, console)
+    if recipe.demo and recipe.demo(session):
+        return 0
+    console.print(title, style="bold")
+    console.print(describe(session))
+    result = RecipeResult()
+    for ladder, rungs in selected:
+        _climb(ladder, rungs, session, console, result)
+    if not (selected and (flags.rung or flags.shape)):
+        for study in recipe.studies:
+            _study(study, session, console, result)
+    if flags.json:
+        record.write_results(
+            flags.json, {path.stem: record.make_entry(path, result, session.device, flags.full)}
+        )
+    return 1 if result.failures() else 0
+
+
+def _climb(
+    ladder: Ladder, rungs: list[Rung], session: Session, console: Console, result: RecipeResult
+) -> None:
+    flags = session.flags
+    if flags.check or not flags.shape:
+        checks = [measure.check(ladder, rungs, case, session.device) for case in adjust(ladder.checks, flags)]
+        display.show_checks(console, checks)
+        result.tables += checks
+    if flags.check:
+        return
+    peers = [peer for peer in ladder.peers if flags.compile or flags.full or not peer.compiled]
+    cases = ladder.counted if session.simulated else ladder.full if flags.full else ladder.timed
+    for case in adjust(cases, flags):
+        if session.simulated:
+            table = measure.count(ladder, rungs, case)
+        else:
+            table = measure.time(ladder, rungs, peers, case, session.device)
+        display.show_table(console, table, flags.lines)
+        result.tables.append(table)
+
+
+def _study(study: Study, session: Session, console: Console, result: RecipeResult) -> None:
+    try:
+        for found in study.run(session):
+            if isinstance(found, Table):
+                display.show_table(console, found, session.flags.lines)
+                result.tables.append(found)
+            else:
+                display.show_finding(console, found)
+                result.findings.append(found)
+    except Unsupported as reason:
+        console.print(f"{study.name} skipped: {reason}", style="dim")
+    except (Mismatch, CompileError, simulator.KernelFault) as fault:
+        result.errors.append(f"{study.name}: {fault}")
+        console.print(f"{study.name} FAILED: {fault}", style="red", soft_wrap=True)
+
+
+def _emit_cuda(selected: list[tuple[Ladder, list[Rung]]], session: Session, console: Console) -> int:
+    """Each kernel as it is launched for the first case that its rung takes, with headers and defines in place."""
+    folder = session.flags.emit_cuda
+    folder.mkdir(parents=True, exist_ok=True)
+    for ladder, rungs in selected:
+        cases = adjust([*ladder.counted, *ladder.checks], session.flags)
+        for rung in rungs:
+            with planning() as launches:
+                for case in cases:
+                    with suppress(Unsupported):
+                        rung.run(*ladder.draw(case, session.device))
+                        break
+            for launch in {launch.variant.name: launch for launch in launches}.values():
+                file = folder / f"{rung.name}.{launch.variant.name}.cu"
+                how = f"// Launched as <<<{launch.grid}, {launch.block}, {launch.shared}>>> for {case}.\n"
+                file.write_text(how + launch.variant.source, "utf-8")
+                console.print(str(file), soft_wrap=True)
+    return 0

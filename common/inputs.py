@@ -1,0 +1,103 @@
+"""Checks the arguments of public functions, and brings odd views into the layouts that kernels take."""
+
+import math
+from numbers import Real
+
+import torch
+
+FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+INDEX_DTYPES = (torch.int32, torch.int64)
+VECTOR_BYTES = 16
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def check_tensors(**tensors: object) -> None:
+    """Each is a dense tensor, all on one CPU or CUDA device. Leave optional ones out when they are None."""
+    first = None
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, torch.Tensor):
+            kind = type(tensor).__name__
+            raise TypeError(f"{name} must be a torch.Tensor, not {kind}: convert it with torch.as_tensor")
+        if tensor.layout != torch.strided or not (tensor.is_cuda or tensor.is_cpu):
+            raise TypeError(
+                f"{name} must be dense and on cpu or cuda, not {tensor.layout} on {tensor.device}"
+            )
+        first = first or (name, tensor.device)
+        if tensor.device != first[1]:
+            raise ValueError(
+                f"{name} is on {tensor.device} and {first[0]} on {first[1]}: move one with .to()"
+            )
+
+
+def check_floats(**tensors: torch.Tensor) -> None:
+    """As check_tensors, and all of one dtype: fp32, fp16 or bf16."""
+    check_tensors(**tensors)
+    first_name, first = next(iter(tensors.items()))
+    for name, tensor in tensors.items():
+        if tensor.dtype not in FLOAT_DTYPES:
+            raise TypeError(f"{name} is {tensor.dtype}: convert it to float32, float16 or bfloat16")
+        if tensor.dtype != first.dtype:
+            raise TypeError(
+                f"{name} is {tensor.dtype} and {first_name} {first.dtype}: convert one with .to()"
+            )
+
+
+def check_indices(**tensors: torch.Tensor) -> None:
+    """As check_tensors, and each int32 or int64."""
+    check_tensors(**tensors)
+    for name, tensor in tensors.items():
+        if tensor.dtype not in INDEX_DTYPES:
+            raise TypeError(f"{name} is {tensor.dtype}: convert it to int32 or int64")
+
+
+def check_shapes(**patterns: tuple[torch.Tensor, str]) -> dict[str, int]:
+    """check_shapes(a=(a, "M K"), b=(b, "K N")): equal names are equal sizes. A leading "..." is any rank."""
+    sizes: dict[str, int] = {}
+    seen_in: dict[str, str] = {}
+    for name, (tensor, pattern) in patterns.items():
+        labels = pattern.removeprefix("...").split()
+        if tensor.dim() < len(labels) or (tensor.dim() > len(labels) and not pattern.startswith("...")):
+            raise ValueError(
+                f"{name} must have shape [{', '.join(pattern.split())}], not {list(tensor.shape)}"
+            )
+        for label, size in zip(labels, tensor.shape[tensor.dim() - len(labels) :]):
+            seen_in.setdefault(label, name)
+            if sizes.setdefault(label, size) != size:
+                raise ValueError(
+                    f"{name} [{', '.join(pattern.split())}] has {label} = {size},"
+                    f" but {seen_in[label]} has {label} = {sizes[label]}"
+                )
+    return sizes
+
+
+def check_number(name: str, value: object) -> float:
+    """A finite Python number, as a float."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, not {value}")
+    return float(value)
+
+
+def rows_aligned(x: torch.Tensor) -> bool:
+    """Whether every row (last dimension) is dense and made of whole, aligned 16-byte vectors."""
+    per_vector = VECTOR_BYTES // x.element_size()
+    strides = [stride for size, stride in zip(x.shape[:-1], x.stride()) if size > 1]
+    in_vectors = all(count % per_vector == 0 for count in (x.shape[-1], *strides))
+    return x.stride(-1) == 1 and x.data_ptr() % VECTOR_BYTES == 0 and in_vectors
+
+
+def dense(x: torch.Tensor) -> torch.Tensor:
+    """x if it is contiguous and starts on a 16-byte boundary, else a copy that is."""
+    if x.is_contiguous() and x.data_ptr() % VECTOR_BYTES == 0:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def dense_rows(x: torch.Tensor) -> torch.Tensor:
+    """For kernels that take strides: x unless its rows are strided, or misaligned where a copy's would not be."""
+    copy_would_align = x.shape[-1] * x.element_size() % VECTOR_BYTES == 0
+    return x if rows_aligned(x) or (x.stride(-1) == 1 and not copy_would_align) else dense(x)

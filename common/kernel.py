@@ -1,0 +1,220 @@
+"""Kernel: CUDA source embedded in a recipe, compiled on first use, launched on a GPU or the simulator."""
+
+import functools
+import linecache
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from .cards import Card, card_of
+from .compiler import Binary, compile_cuda
+from .environment import load_cupy
+from .signature import C_TYPES, Signature, read_signature
+
+HEADERS = ("prelude.cuh", "reduce.cuh", "async_copy.cuh", "tensor_core.cuh")
+MAX_GRID = (2**31 - 1, 65535, 65535)
+MAX_THREADS = 1024
+
+Define = int | float | torch.dtype
+Dim = int | tuple[int, ...]
+Dim3 = tuple[int, int, int]
+Argument = torch.Tensor | bytes | None
+
+
+class Snippet:
+    """CUDA source that knows where it stands in its .py file. `uses` are the snippets that must precede it."""
+
+    def __init__(self, text: str, uses: Sequence["Snippet"] = ()) -> None:
+        caller = sys._getframe(1)
+        self.text, self.uses = text, tuple(uses)
+        self._file, self._near_line = caller.f_code.co_filename, caller.f_lineno
+
+    def in_order(self) -> list["Snippet"]:
+        return list(dict.fromkeys([*(earlier for used in self.uses for earlier in used.in_order()), self]))
+
+    def located(self) -> str:
+        """The text under a #line directive, so that compiler, sanitizer and profiler name the .py line."""
+        rest = "".join(linecache.getlines(self._file)[self._near_line - 1 :])
+        line = self._near_line + rest.count("\n", 0, max(rest.find(self.text), 0))
+        return f'#line {line} "{Path(self._file).absolute().as_posix()}"\n{self.text}\n'
+
+
+class Kernel(Snippet):
+    """One `extern "C" __global__` function. Calling it launches it:
+
+        KERNEL(grid, block, (x, y, n), shared=bytes_of_dynamic_shared_memory, T=x.dtype, TILE=64)
+
+    The other keywords act as -D options, and each combination is compiled once. An empty grid launches nothing.
+    """
+
+    def __call__(
+        self, grid: Dim, block: Dim, arguments: Sequence[object], /, shared: int = 0, **defines: Define
+    ) -> None:
+        variant = _variant(self, **defines)
+        converted = variant.signature.convert(arguments)
+        devices = {argument.device for argument in converted if isinstance(argument, torch.Tensor)}
+        if len(devices) != 1:
+            raise ValueError(f"kernel {variant.name} needs tensors on one device, not {len(devices)}")
+        device = devices.pop()
+        launch = Launch(variant, card_of(device), _dim3(grid), _dim3(block), shared)
+        if 0 in launch.grid:
+            return
+        launch.check_dimensions()
+        if (planned := _planned.get()) is not None:
+            planned.append(launch)
+        elif device.type == "cuda":
+            _launch_on_gpu(launch, converted, device.index)
+        else:
+            _launch_on_simulator(launch, converted)
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """A kernel with its defines fixed. `source` is complete: it also compiles as a .cu file."""
+
+    source: str
+    signature: Signature
+
+    @property
+    def name(self) -> str:
+        return self.signature.name
+
+
+@dataclass(frozen=True)
+class Launch:
+    variant: Variant
+    card: Card
+    grid: Dim3
+    block: Dim3
+    shared: int
+
+    def check_dimensions(self) -> None:
+        if not all(0 < size <= limit for size, limit in zip(self.grid, MAX_GRID)):
+            raise ValueError(f"kernel {self.variant.name}: grid {self.grid} is outside CUDA's {MAX_GRID}")
+        if not 0 < math.prod(self.block) <= MAX_THREADS:
+            raise ValueError(f"kernel {self.variant.name}: block {self.block} is not 1 to 1024 threads")
+
+    def compile(self) -> Binary:
+        return _compile_to_fit(self.variant, self.card, self.shared)
+
+
+_planned: ContextVar[list[Launch] | None] = ContextVar("planned", default=None)
+
+
+@contextmanager
+def planning() -> Iterator[list[Launch]]:
+    """Inside, launches are checked and listed but neither compiled nor run."""
+    launches: list[Launch] = []
+    token = _planned.set(launches)
+    try:
+        yield launches
+    finally:
+        _planned.reset(token)
+
+
+def precompile(calls: Iterable[Callable[[], object]]) -> None:
+    """Compiles on all cores what `calls` would launch. A call that fails here fails again when it is made."""
+    with planning() as launches:
+        for call in calls:
+            with suppress(Exception):
+                call()
+    with ThreadPoolExecutor() as pool:
+        for launch in {launch.variant: launch for launch in launches}.values():
+            pool.submit(launch.compile)
+
+
+@functools.cache
+def _headers() -> str:
+    """Pasted rather than included, so that the cache's key covers them."""
+    paths = [Path(__file__).resolve().parent / "cuda" / name for name in HEADERS]
+    return "".join(f'#line 1 "{path.as_posix()}"\n{path.read_text("utf-8")}\n' for path in paths)
+
+
+@functools.lru_cache(maxsize=None, typed=True)
+def _variant(kernel: Kernel, /, **defines: Define) -> Variant:
+    # The defines follow the headers, so a short name such as T or D cannot disturb those.
+    spelled = {name: _spell(value) for name, value in defines.items()}
+    source = _headers() + "".join(f"#define {name} {value}\n" for name, value in spelled.items())
+    source += "".join(snippet.located() for snippet in kernel.in_order())
+    return Variant(source, read_signature(source, spelled))
+
+
+def _spell(value: Define) -> str:
+    if isinstance(value, torch.dtype):
+        return C_TYPES[value]
+    return f"{value!r}f" if isinstance(value, float) else str(int(value))
+
+
+def _dim3(size: Dim) -> Dim3:
+    x, y, z, *_ = (*size, 1, 1) if isinstance(size, tuple) else (size, 1, 1)
+    return x, y, z
+
+
+@functools.cache
+def _compile_to_fit(variant: Variant, card: Card, dynamic_shared: int) -> Binary:
+    binary = compile_cuda(variant.source, card.arch)
+    needed = binary.static_shared_bytes + dynamic_shared
+    if needed > card.shared_limit:
+        raise ValueError(
+            f"kernel {variant.name} needs {needed} bytes of shared memory a block,"
+            f" and the {card.name} allows {card.shared_limit}"
+        )
+    return binary
+
+
+@functools.cache
+def _raw_kernel(variant: Variant, card: Card, dynamic_shared: int, device_index: int) -> Any:
+    """The cupy.RawKernel, loaded on one GPU and allowed all of its shared memory (the default is 48 KB)."""
+    binary = _compile_to_fit(variant, card, dynamic_shared)
+    kernel = load_cupy().RawModule(path=str(binary.cubin)).get_function(variant.name)
+    kernel.max_dynamic_shared_size_bytes = card.shared_limit - kernel.shared_size_bytes
+    return kernel
+
+
+def _launch_on_gpu(launch: Launch, arguments: list[Argument], device_index: int) -> None:
+    if device_index != torch.cuda.current_device():
+        with torch.cuda.device(device_index):
+            return _launch_on_gpu(launch, arguments, device_index)
+    kernel = _raw_kernel(launch.variant, launch.card, launch.shared, device_index)
+    # On torch's current stream: that orders the kernel with torch's own work, and lets a graph capture it.
+    stream = SimpleNamespace(ptr=torch._C._cuda_getCurrentRawStream(device_index))
+    values = tuple(map(_for_cupy, arguments))
+    kernel(launch.grid, launch.block, values, shared_mem=launch.shared, stream=stream)
+
+
+def _for_cupy(argument: Argument) -> object:
+    if isinstance(argument, bytes):
+        return np.frombuffer(argument, f"V{len(argument)}")  # CuPy passes a one-element array by value
+    return 0 if argument is None else argument.data_ptr()
+
+
+def _launch_on_simulator(launch: Launch, arguments: list[Argument]) -> None:
+    from . import simulator
+
+    values: list[simulator.Buffer | bytes] = []
+    for parameter, argument in zip(launch.variant.signature.parameters, arguments):
+        if isinstance(argument, torch.Tensor):
+            values.append(simulator.Buffer(parameter.name, _bytes_spanned(argument)))
+        else:
+            values.append(bytes(8) if argument is None else argument)
+    simulator.launch(
+        launch.compile().ptx, launch.variant.name, launch.grid, launch.block, values, launch.shared
+    )
+
+
+def _bytes_spanned(tensor: torch.Tensor) -> np.ndarray:
+    """The tensor's own memory, from its first element to its last."""
+    if tensor.numel() == 0:
+        return np.empty(0, np.uint8)
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.detach().as_strided((span,), (1,)).view(torch.uint8).numpy()

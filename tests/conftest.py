@@ -1,0 +1,53 @@
+"""One test is the same code on the GPU and on the simulator: take the `device` fixture."""
+
+from kernel_cookbook.cards import simulating
+from kernel_cookbook.loader import find_recipe
+
+import hypothesis
+import pytest
+import torch
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=12
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--recipes", default="", help="run only the tests of these recipes, as in 01,05")
+
+
+def pytest_collection_modifyitems(config, items):
+    wanted = {find_recipe(name) for name in config.getoption("--recipes").replace(",", " ").split()}
+    if wanted:
+        items[:] = [
+            item
+            for item in items
+            if wanted & {find_recipe(mark.args[0]) for mark in item.iter_markers("recipe")}
+        ]
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(scope="session", params=["cpu", GPU])
+def device(request):
+    """The simulator, as an H100, and the GPU."""
+    return torch.device(request.param)
+
+
+@pytest.fixture(params=["sm_75", "sm_90", GPU])
+def any_card(request):
+    """As `device`, and also the simulator as a T4."""
+    on_gpu = request.param == "cuda"
+    with simulating(None if on_gpu else request.param):
+        yield torch.device("cuda" if on_gpu else "cpu")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
