@@ -36,6 +36,8 @@ __device__ inline void ldmatrix_transposed(u32 (&r)[4], const void* row) {
 }
 
 // mma<half> and mma<bfloat16> sum into floats, mma<i8> into ints. sm_75 has no bfloat16 form.
+// The hardware takes b0 and b1 in adjacent registers: pass r[0], r[1] or r[2], r[3] of an ldmatrix. Any other
+// pair costs two moves for every mma.
 template <class E, class Sum>
 __device__ void mma(Sum (&c)[4], const u32 (&a)[4], u32 b0, u32 b1);
 
