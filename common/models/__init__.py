@@ -1,0 +1,1 @@
+"""Everything around a model but its kernels: checkpoints, text, the generation loop, accuracy and peers."""
