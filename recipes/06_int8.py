@@ -1,0 +1,879 @@
+"""06 INT8: a linear layer on 8-bit integers, and what the rounding costs.
+
+Problem   y = x W^T + bias, for x [M, K] and W [N, K] rounded to int8. y is fp32, fp16 or bf16.
+Cost      2 M N K operations. Integers halve the bytes of fp16 and double the rate of the tensor cores. Against
+          that stand a pass over x to round it, 8 M N bytes if the int32 sums are stored and read back to be
+          scaled, and the rounding error: up to half a step a value, with 255 steps to span the largest.
+Idea      Write each real number as r = S (q - Z). If the scale S does not vary along k, it leaves the sum:
+
+              quantise     S = (max - min) / 255, Z = the q that stands for 0     one pair a tensor, or
+                           S = max |r| / 127,     Z = 0                           one scale a row
+                           q = round(r / S) + Z
+              multiply     P = sum over k of qx qw                                in int32: exact
+              correct      P += K Zx Zw - Zw sum(qx) - Zx sum(qw)                 nothing to do if Z = 0
+              dequantise   y = Sx Sw P + bias
+
+Paper     [1] Jacob et al. 2018, Quantization and Training of Neural Networks for Efficient
+              Integer-Arithmetic-Only Inference, sections 2.1 to 2.3     https://arxiv.org/abs/1712.05877
+          [2] Dettmers, Lewis, Belkada, Zettlemoyer 2022, LLM.int8(), section 3.1: a scale for each row
+                                                                         https://arxiv.org/abs/2208.07339
+
+              symbol   variable   rungs 1 to 4     rung 5
+              q        values     global memory, and from rung 2 tiles of it in shared memory
+              S, Z     S, Z       global memory    S in global memory; no Z
+              P        P          global memory    registers, as mma fragments
+
+          [1] uses unsigned bytes and rounds y to 8 bits again; ours are signed, and y is floating point. [2] also
+          multiplies the columns that hold outliers in fp16. We do not, and the studies show what that costs.
+Limits    The fused rung takes no zero points. K is padded to a multiple of 16 by a copy. Past K = 131071 an int32
+          could overflow, and only the slow rung 1 goes on. A row that holds NaN or infinity gets a scale that is
+          not finite, and so do its outputs. Production kernels round x inside the kernel that makes it, and move
+          outliers into the weights beforehand (SmoothQuant). On an H100, wgmma is faster than this portable mma.
+Try       1. In `dequantize`, delete the term K Zx Zw and run with --check: the case with zero points fails.
+          2. In `place_of`, return `row` unchanged and run with --check: the sums land in the wrong columns.
+          3. In `outliers`, plant the large value in a whole column, x[:, 0], as real models do: a scale for each
+             row no longer helps.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+from kernel_cookbook.bench import (
+    Case,
+    Finding,
+    Ladder,
+    Mismatch,
+    Peer,
+    Recipe,
+    Rung,
+    Session,
+    Study,
+    Unsupported,
+    Verdict,
+    Work,
+    compare,
+    main,
+)
+from kernel_cookbook.bench.verify import BOUNDS, Judge
+from kernel_cookbook.cards import card_of
+from kernel_cookbook.inputs import (
+    FLOAT_DTYPES,
+    ceil_div,
+    check_floats,
+    check_shapes,
+    check_tensors,
+    dense,
+    rows_aligned,
+)
+from kernel_cookbook.kernel import Kernel, Snippet
+from kernel_cookbook.memory import empty
+
+import torch
+from torch import Tensor
+
+MAX_INT32_K = (2**31 - 1) // 128**2  # the most products that an int32 is sure to hold
+SMALLEST_SCALE = torch.finfo(torch.float32).tiny
+
+
+class Quantized(NamedTuple):
+    """A matrix whose row i stands for scales[i] * (values[i] - zero)."""
+
+    values: Tensor  # int8 [rows, K]
+    scales: Tensor  # fp32 [rows]
+    zero: Tensor | None = None  # int32 [1]; None is 0
+
+
+class Linear(NamedTuple):
+    """The arguments of every GEMM rung. A dtype of int32 asks for the bare product P."""
+
+    x: Quantized
+    w: Quantized
+    bias: Tensor | None
+    dtype: torch.dtype
+
+
+# ---- Reference: the formulas in float64, which holds every integer product exactly --------------------------
+
+
+def restored(q: Quantized) -> Tensor:
+    return q.scales.double()[:, None] * (q.values.double() - (0 if q.zero is None else q.zero))
+
+
+def reference(a: Linear) -> Tensor:
+    return restored(a.x) @ restored(a.w).T + (0 if a.bias is None else a.bias.double())
+
+
+def reference_product(a: Linear) -> Tensor:
+    return a.x.values.double() @ a.w.values.double().T
+
+
+def reference_scales(x: Tensor, per_tensor: bool) -> Tensor:
+    if per_tensor:
+        span = x.max().double().clamp(min=0) - x.min().double().clamp(max=0)
+        return (span / 255).clamp(min=SMALLEST_SCALE).expand(len(x))
+    return (x.abs().amax(-1).double() / 127).clamp(min=SMALLEST_SCALE)
+
+
+# ---- Quantising, rung 1: one scale and a zero point for the tensor ------------------------------------------
+# The 256 integers are spread from the smallest value to the largest, shifted so that 0 is exactly one of them:
+#
+#      r    min            0                             max
+#           |---|---|---|--|---|---|---|---|---|---|---|---|        each step is S
+#      q   -128            Z                             127
+#
+# Nothing can be rounded until all of x has been seen, so there are two kernels, and x is read twice.
+
+ROUNDING = Snippet(r"""
+// The smallest normal float. A lower scale, as for a row of zeros, would have an infinite reciprocal.
+constexpr float SMALLEST_SCALE = 0x1p-126f;
+
+// The bits of |x|. They sort as the magnitudes do, with NaN on top, whereas the max of floats would drop a NaN.
+__device__ int magnitude_bits(float x) {
+    return __float_as_int(x) & 0x7fffffff;
+}
+
+__device__ float at_least_smallest(float S) {
+    return S < SMALLEST_SCALE ? SMALLEST_SCALE : S;
+}
+
+// Every thread of the block passes the largest magnitude it saw. -128 goes unused, so that -x rounds to -q.
+__device__ float symmetric_scale(int largest_bits) {
+    return at_least_smallest(__int_as_float(block_max(largest_bits)) / 127.0f);
+}
+""")
+
+FIND_RANGE = Kernel(
+    r"""
+// Each block finds how far its share of x reaches below 0 and above it.
+extern "C" __global__ void find_range(const T* x, float* below, float* above, i64 count) {
+    int low = 0;
+    int high = 0;
+#pragma unroll 8
+    for (i64 i = global_thread_id(); i < count; i += gridDim.x * blockDim.x) {
+        float r = x[i];
+        low = max(low, r < 0.0f ? magnitude_bits(r) : 0);
+        high = max(high, r < 0.0f ? 0 : magnitude_bits(r));
+    }
+    low = block_max(low);
+    high = block_max(high);
+    if (threadIdx.x == 0) {
+        below[blockIdx.x] = __int_as_float(low);
+        above[blockIdx.x] = __int_as_float(high);
+    }
+}
+""",
+    uses=[ROUNDING],
+)
+
+ROUND_TENSOR = Kernel(
+    r"""
+// The same grid, of no more blocks than a block has threads. Each block merges all the ranges for itself.
+extern "C" __global__ void round_tensor(const T* x, const float* below, const float* above, i8* q, float* scales,
+                                        int* zero, i64 count, i64 rows) {
+    int part = threadIdx.x % gridDim.x;
+    float low = -__int_as_float(block_max(magnitude_bits(below[part])));
+    float high = __int_as_float(block_max(magnitude_bits(above[part])));
+    float S = at_least_smallest(high / 255.0f - low / 255.0f);  // high - low could overflow
+    float inverse = 1.0f / S;
+    int Z = -128 - __float2int_rn(low * inverse);
+#pragma unroll 8
+    for (i64 i = global_thread_id(); i < count; i += gridDim.x * blockDim.x) {
+        q[i] = min(__float2int_rn(x[i] * inverse) + Z, 127);  // Z was rounded, so the top can reach 128
+    }
+    for (i64 row = global_thread_id(); row < rows; row += gridDim.x * blockDim.x) {
+        scales[row] = S;
+    }
+    if (global_thread_id() == 0) {
+        *zero = Z;
+    }
+}
+""",
+    uses=[ROUNDING],
+)
+
+
+def empty_quantized(x: Tensor) -> Quantized:
+    return Quantized(empty(x.shape, torch.int8, x.device), empty(x.shape[:1], torch.float32, x.device))
+
+
+def per_tensor(x: Tensor) -> Quantized:
+    threads, count, T = 1024, x.numel(), x.dtype
+    blocks = min(count // (8 * threads) + 1, 2 * card_of(x.device).sm_count, threads)
+    below, above = empty((2, blocks), torch.float32, x.device)
+    q = empty_quantized(x)._replace(zero=empty((1,), torch.int32, x.device))
+    FIND_RANGE(blocks, threads, (x, below, above, count), T=T)
+    ROUND_TENSOR(blocks, threads, (x, below, above, *q, count, len(x)), T=T)
+    return q
+
+
+# ---- Quantising, rung 2: a symmetric scale for each row -----------------------------------------------------
+# With one scale, one large value coarsens the whole tensor. A row's own scale still leaves the sum over k, keeps
+# the harm inside that row, and needs no word from any other block. This rung takes every input.
+
+ROUND_ROWS = Kernel(
+    r"""
+// A block for each row.
+extern "C" __global__ void round_rows(const T* x, i8* q, float* scales, i64 K) {
+    x += blockIdx.x * K;
+    q += blockIdx.x * K;
+    int largest = 0;
+    for (i64 k = threadIdx.x; k < K; k += blockDim.x) {
+        largest = max(largest, magnitude_bits(x[k]));
+    }
+    float S = symmetric_scale(largest);
+    float inverse = 1.0f / S;
+    for (i64 k = threadIdx.x; k < K; k += blockDim.x) {
+        q[k] = __float2int_rn(x[k] * inverse);
+    }
+    if (threadIdx.x == 0) {
+        scales[blockIdx.x] = S;
+    }
+}
+""",
+    uses=[ROUNDING],
+)
+
+
+def per_row(x: Tensor) -> Quantized:
+    (rows, K), q = x.shape, empty_quantized(x)
+    ROUND_ROWS(rows, 32 if K <= 256 else 256, (x, q.values, q.scales, K), T=x.dtype)
+    return q
+
+
+# ---- Quantising, rung 3: the row stays in registers ---------------------------------------------------------
+# Rung 2 reads each value twice, and one at a time. Here a thread loads a few 16-byte vectors and keeps them.
+
+ROUND_HELD_ROWS = Kernel(
+    r"""
+constexpr int SIZE = Vec<T>::SIZE;
+
+struct alignas(SIZE) Bytes {  // one vector, rounded; the alignment makes it one store
+    i8 value[SIZE];
+};
+
+// A block for each row. Its threads hold VECTORS vectors each.
+extern "C" __global__ void __launch_bounds__(1024) round_held_rows(const T* x, i8* q, float* scales, int K) {
+    x += i64(blockIdx.x) * K;
+    q += i64(blockIdx.x) * K;
+    Vec<T> held[VECTORS];
+#pragma unroll
+    for (int v = 0; v < VECTORS; v++) {
+        int k = (v * blockDim.x + threadIdx.x) * SIZE;
+        held[v] = k < K ? Vec<T>::load(x + k) : Vec<T>{};
+    }
+    int largest = 0;
+#pragma unroll
+    for (int i = 0; i < VECTORS * SIZE; i++) {
+        largest = max(largest, magnitude_bits(held[i / SIZE][i % SIZE]));
+    }
+    float S = symmetric_scale(largest);
+    float inverse = 1.0f / S;
+#pragma unroll
+    for (int v = 0; v < VECTORS; v++) {
+        int k = (v * blockDim.x + threadIdx.x) * SIZE;
+        if (k < K) {
+            Bytes bytes;
+#pragma unroll
+            for (int i = 0; i < SIZE; i++) {
+                bytes.value[i] = __float2int_rn(held[v][i] * inverse);
+            }
+            *reinterpret_cast<Bytes*>(q + k) = bytes;
+        }
+    }
+    if (threadIdx.x == 0) {
+        scales[blockIdx.x] = S;
+    }
+}
+""",
+    uses=[ROUNDING],
+)
+
+HELD_VECTORS = 4
+
+
+def fits_registers(x: Tensor) -> bool:
+    return rows_aligned(x) and 0 < x.shape[1] * x.element_size() <= 1024 * HELD_VECTORS * 16
+
+
+def per_held_row(x: Tensor) -> Quantized:
+    if not fits_registers(x):
+        raise Unsupported("needs rows of whole 16-byte vectors that fit a block's registers")
+    (rows, K), q = x.shape, empty_quantized(x)
+    warps = ceil_div(K * x.element_size(), 32 * HELD_VECTORS * 16)
+    ROUND_HELD_ROWS(rows, 32 * warps, (x, q.values, q.scales, K), T=x.dtype, VECTORS=HELD_VECTORS)
+    return q
+
+
+# ---- Dequantising, as a pass of its own ---------------------------------------------------------------------
+# The GEMM should see plain bytes, so multiply out the zero points (equation 7 of [1]):
+#
+#      sum (qx - Zx)(qw - Zw)  =  sum qx qw  -  Zw sum qx  -  Zx sum qw  +  K Zx Zw
+#                                 the GEMM      one a row     one a column  a constant
+
+ROW_SUMS = Kernel(r"""
+// A block of one warp for each row.
+extern "C" __global__ void row_sums(const i8* q, i64* sums, int K) {
+    i64 sum = 0;
+    for (int k = lane_id(); k < K; k += WARP_SIZE) {
+        sum += q[i64(blockIdx.x) * K + k];
+    }
+    sum = warp_sum(sum);
+    if (lane_id() == 0) {
+        sums[blockIdx.x] = sum;
+    }
+}
+""")
+
+DEQUANTIZE = Kernel(r"""
+// A block for each row. The four terms can be far larger than their total, so they are added as integers.
+extern "C" __global__ void dequantize(const SUM* P, const float* Sx, const float* Sw, const int* x_zero,
+                                      const int* w_zero, const i64* x_sums, const i64* w_sums, const BIAS* bias,
+                                      T* y, int N, int K) {
+    i64 m = blockIdx.x;
+    i64 Zx = x_zero ? *x_zero : 0;
+    i64 Zw = w_zero ? *w_zero : 0;
+    i64 of_row = K * Zx * Zw - (w_zero ? Zw * x_sums[m] : 0);
+#pragma unroll 4
+    for (int n = threadIdx.x; n < N; n += blockDim.x) {
+        i64 sum = P[m * N + n] + of_row - (x_zero ? Zx * w_sums[n] : 0);
+        y[m * N + n] = T(Sx[m] * Sw[n] * float(sum) + (bias ? float(bias[n]) : 0.0f));
+    }
+}
+""")
+
+
+def row_sums(q: Quantized) -> Tensor:
+    rows, K = q.values.shape
+    sums = empty((rows,), torch.int64, q.values.device)
+    ROW_SUMS(rows, 32, (q.values, sums, K))
+    return sums
+
+
+def sizes(a: Linear) -> tuple[int, int, int]:
+    """M, N and K."""
+    return len(a.x.values), len(a.w.values), a.x.values.shape[1]
+
+
+def bias_type(a: Linear) -> torch.dtype:
+    return a.dtype if a.bias is None else a.bias.dtype
+
+
+def dequantize(P: Tensor, a: Linear) -> Tensor:
+    if a.dtype == torch.int32:
+        return P
+    M, N, K = sizes(a)
+    x_sums = None if a.w.zero is None else row_sums(a.x)
+    w_sums = None if a.x.zero is None else row_sums(a.w)
+    y = empty((M, N), a.dtype, P.device)
+    arguments = (P, a.x.scales, a.w.scales, a.x.zero, a.w.zero, x_sums, w_sums, a.bias, y, N, K)
+    DEQUANTIZE(M, 256, arguments, SUM=P.dtype, BIAS=bias_type(a), T=a.dtype)
+    return y
+
+
+# ---- Rung 1: naive ------------------------------------------------------------------------------------------
+# A byte a load and a product an instruction: so far the integers have bought nothing.
+
+NAIVE = Kernel(r"""
+// A thread for each sum. Neighbouring threads read different rows of W, so no two share a memory sector.
+extern "C" __global__ void naive(const i8* x, const i8* w, SUM* P, int M, int N, int K) {
+    i64 m = global_thread_id() / N;
+    i64 n = global_thread_id() % N;
+    if (m >= M) {
+        return;
+    }
+    SUM sum = 0;
+    for (int k = 0; k < K; k++) {
+        sum += x[m * K + k] * w[n * K + k];
+    }
+    P[m * N + n] = sum;
+}
+""")
+
+
+def naive(a: Linear, most_products: float = math.inf) -> Tensor:
+    (M, N, K), threads = sizes(a), 256
+    if most_products < M * N * K:
+        raise Unsupported("too slow to time at this size")
+    P = empty((M, N), torch.int32 if K <= MAX_INT32_K else torch.int64, a.x.values.device)
+    NAIVE(ceil_div(M * N, threads), threads, (a.x.values, a.w.values, P, M, N, K), SUM=P.dtype)
+    return dequantize(P, a)
+
+
+# ---- Rung 2: dp4a -------------------------------------------------------------------------------------------
+# Both matrices run along k, so a 32-bit word holds four neighbouring terms of a sum. dp4a, an ordinary integer
+# instruction, multiplies two such words and adds up. The rest is recipe 04's GEMM with words for elements: tiles
+# in shared memory, and 8 x 8 sums in a thread's registers.
+#
+#      x word  [ a0 a1 a2 a3 ]
+#      w word  [ b0 b1 b2 b3 ]        sum += a0 b0 + a1 b1 + a2 b2 + a3 b3
+
+DP4A = Kernel(r"""
+constexpr int WORDS = 16;          // along k, in a tile
+constexpr int EACH = TILE / SIDE;  // a thread has this many rows and columns, SIDE apart
+
+// The odd pitch puts the same word of neighbouring rows in different banks.
+__device__ void load_tile(u32 (&tile)[TILE][WORDS + 1], const i8* from, int rows, int k, int K) {
+    for (int at = threadIdx.x; at < TILE * WORDS; at += SIDE * SIDE) {
+        int row = at / WORDS;
+        int byte = k + at % WORDS * 4;
+        bool valid = row < rows && byte < K;
+        tile[row][at % WORDS] = valid ? *reinterpret_cast<const u32*>(from + i64(row) * K + byte) : 0;
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(SIDE * SIDE)
+gemm_dp4a(const i8* x, const i8* w, int* P, int M, int N, int K) {
+    __shared__ u32 x_tile[TILE][WORDS + 1], w_tile[TILE][WORDS + 1];
+    int m = blockIdx.x / ceil_div(N, TILE) * TILE;
+    int n = blockIdx.x % ceil_div(N, TILE) * TILE;
+    int row = threadIdx.x / SIDE;
+    int column = threadIdx.x % SIDE;
+    int sums[EACH][EACH] = {};
+    for (int k = 0; k < K; k += 4 * WORDS) {
+        load_tile(x_tile, x + i64(m) * K, M - m, k, K);
+        load_tile(w_tile, w + i64(n) * K, N - n, k, K);
+        __syncthreads();  // the tiles are whole
+#pragma unroll 2
+        for (int word = 0; word < WORDS; word++) {
+#pragma unroll
+            for (int at = 0; at < EACH * EACH; at++) {
+                int i = at / EACH;
+                int j = at % EACH;
+                sums[i][j] = dp4a(x_tile[row + i * SIDE][word], w_tile[column + j * SIDE][word], sums[i][j]);
+            }
+        }
+        __syncthreads();  // all threads are done with the tiles
+    }
+#pragma unroll
+    for (int at = 0; at < EACH * EACH; at++) {
+        int i = m + row + at / EACH * SIDE;
+        int j = n + column + at % EACH * SIDE;
+        if (i < M && j < N) {
+            P[i64(i) * N + j] = sums[at / EACH][at % EACH];
+        }
+    }
+}
+""")
+
+
+def in_whole_vectors(a: Linear) -> tuple[Tensor, Tensor]:
+    """The values of x and W in rows of whole 16-byte vectors. Zeros add nothing to P."""
+    x, w, K = a.x.values, a.w.values, sizes(a)[2]
+    if K > MAX_INT32_K:
+        raise Unsupported(f"past K = {MAX_INT32_K} an int32 sum could overflow")
+    if K % 16:
+        x, w = (torch.nn.functional.pad(values, (0, -K % 16)) for values in (x, w))
+    return x, w
+
+
+def gemm_dp4a(a: Linear) -> Tensor:
+    (M, N, _), (x, w), tile, side = sizes(a), in_whole_vectors(a), 128, 16
+    P = empty((M, N), torch.int32, x.device)
+    DP4A(ceil_div(M, tile) * ceil_div(N, tile), side * side, (x, w, P, M, N, x.shape[1]), TILE=tile, SIDE=side)
+    return dequantize(P, a)
+
+
+# ---- Rungs 3, 4 and 5: tensor cores, pipelined, fused -------------------------------------------------------
+# Rung 3. A warp's dp4a makes 128 products, and its mma 4096. Counted in bytes, the fragments are those of fp16
+# (common/cuda/tensor_core.cuh draws them), so ldmatrix and the XOR swizzle of recipe 04 serve unchanged. But
+# ldmatrix cannot transpose bytes: that is why W is [N, K].
+#
+# Rung 4 (STAGES > 1). Shared memory holds a ring of tiles. Once all warps have read one, a copy starts into its
+# place, and has until the ring comes round to arrive.
+#
+# Rung 5 (T is not int). Rung 4 stores P only to read it back. Scale each sum while it is still in a register.
+#
+# mma leaves a lane 2 neighbouring columns in every 8, too few for a wide store. But it does not care which row of
+# W it is given as which column. So the copy shuffles each 32 rows of W, and a lane ends up with 8 in a run:
+#
+#      place in the tile    0  1  2  3  4  5  6  7 |  8  9 10 11 12 13 14 15 | 16 17 ..  | 24 25 ..
+#      lane % 4             0  0  1  1  2  2  3  3 |  0  0  1  1  2  2  3  3 |  0  0 ..  |  0  0 ..
+#      row of W put there   0  1  8  9 16 17 24 25 |  2  3 10 11 18 19 26 27 |  4  5 ..  |  6  7 ..
+
+MMA = Kernel(r"""
+constexpr int THREADS = BM / WM * (BN / WN) * WARP_SIZE;  // a block makes BM x BN sums, and a warp WM x WN
+constexpr int CHUNK = 16;                                 // bytes
+constexpr int CHUNKS = BK / CHUNK;                        // in a row of a tile
+constexpr int STEPS = BK / 32;                            // mma steps along k, in a tile
+constexpr int STAGE = (BM + BN) * BK;                     // a tile of x, then one of W
+constexpr int BAND = 8;                                   // rows of tiles that run together, to share W in L2
+static_assert(CHUNKS == 8, "the swizzle is for rows as wide as all the banks");
+
+__device__ int chunk_at(int row, int chunk) {
+    return row * BK + (chunk ^ (row & 7)) * CHUNK;
+}
+
+// Where one of 32 rows of W goes: row 8 a + 2 b + c to place 8 b + 2 a + c.
+__device__ int place_of(int row) {
+    return row % 8 / 2 * 8 + row / 8 * 2 + row % 2;
+}
+
+// Starts copying bytes k to k + BK - 1 of `rows` rows into a tile; zeros fill the rest.
+template <int ROWS, bool SHUFFLED>
+__device__ void copy_tile(i8* tile, const i8* from, int rows, int k, int K) {
+    constexpr int ROWS_AT_ONCE = THREADS / CHUNKS;
+    int row = threadIdx.x / CHUNKS;
+    int chunk = threadIdx.x % CHUNKS;
+    int valid_rows = k + chunk * CHUNK < K ? rows : 0;
+    from += i64(row) * K + k + chunk * CHUNK;
+#pragma unroll
+    for (int r = 0; r < ROWS; r += ROWS_AT_ONCE) {
+        int place = SHUFFLED ? place_of(row + r % 32) : row + r % 32;
+        cp_async(tile + chunk_at(place, chunk) + r / 32 * 32 * BK, from + i64(r) * K, row + r < valid_rows);
+    }
+}
+
+// A warp's operands for one step, in squares of 16 rows by 32 bytes.
+struct Fragments {
+    u32 x[WM / 16][4], w[WN / 16][4];
+
+    __device__ void load(const i8* stage, int warp_m, int warp_n, int step) {
+        stage += chunk_at(lane_id() % 16, 2 * step + lane_id() / 16);
+#pragma unroll
+        for (int i = 0; i < WM / 16; i++) {
+            ldmatrix(x[i], stage + (warp_m + 16 * i) * BK);
+        }
+#pragma unroll
+        for (int j = 0; j < WN / 16; j++) {
+            ldmatrix(w[j], stage + (BM + warp_n + 16 * j) * BK);
+        }
+    }
+
+    __device__ void multiply(int (&P)[WM / 16][WN / 8][4]) const {
+#pragma unroll
+        for (int i = 0; i < WM / 16; i++) {
+#pragma unroll
+            for (int j = 0; j < WN / 8; j++) {
+                mma<i8>(P[i][j], x[i], w[j / 2][j % 2], w[j / 2][j % 2 + 2]);
+            }
+        }
+    }
+};
+
+// Eight neighbours in a row of the output.
+struct alignas(16) Run {
+    T value[8];
+
+    __device__ void store(T* row, int n, int N) const {
+        if (N % 8 == 0) {
+            *reinterpret_cast<Run*>(row + n) = *this;
+            return;
+        }
+#pragma unroll
+        for (int c = 0; c < 8; c++) {
+            if (n + c < N) {
+                row[n + c] = value[c];
+            }
+        }
+    }
+};
+
+// The epilogue. This lane has rows m, m + 8, ..., and in each of them runs that start at n, n + 32, ...
+__device__ void store_sums(const int (&P)[WM / 16][WN / 8][4], const float* Sx, const float* Sw, const BIAS* bias,
+                           T* y, int m, int n, int M, int N) {
+#pragma unroll
+    for (int j = 0; j < WN / 8; j += 4, n += 32) {
+        float scale[8], shift[8];
+#pragma unroll
+        for (int c = 0; c < 8; c++) {
+            scale[c] = FUSED && n + c < N ? Sw[n + c] : 0.0f;
+            shift[c] = FUSED && n + c < N && bias ? float(bias[n + c]) : 0.0f;
+        }
+#pragma unroll
+        for (int r = 0; r < WM / 8; r++) {
+            int row = m + 8 * r;
+            if (row < M && n < N) {
+                Run run;
+#pragma unroll
+                for (int c = 0; c < 8; c++) {
+                    int sum = P[r / 2][j + c / 2][r % 2 * 2 + c % 2];
+                    run.value[c] = FUSED ? T(Sx[row] * scale[c] * float(sum) + shift[c]) : T(sum);
+                }
+                run.store(y + i64(row) * N, n, N);
+            }
+        }
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+gemm_mma(const i8* x, const i8* w, const float* __restrict__ Sx, const float* __restrict__ Sw,
+         const BIAS* __restrict__ bias, T* __restrict__ y, int M, int N, int K) {
+    extern __shared__ __align__(128) i8 ring[];
+    int band = blockIdx.x / (BAND * ceil_div(N, BN));
+    int in_band = blockIdx.x % (BAND * ceil_div(N, BN));
+    int height = min(BAND, ceil_div(M, BM) - band * BAND);
+    int m = (band * BAND + in_band % height) * BM;
+    int n = in_band / height * BN;
+    int warp_m = warp_id() / (BN / WN) * WM;
+    int warp_n = warp_id() % (BN / WN) * WN;
+
+    auto start_copy = [&](int stage, int k) {
+        copy_tile<BM, false>(ring + stage * STAGE, x + i64(m) * K, M - m, k, K);
+        copy_tile<BN, true>(ring + stage * STAGE + BM * BK, w + i64(n) * K, N - n, k, K);
+        cp_async_commit();
+    };
+    for (int stage = 0; stage < STAGES; stage++) {
+        start_copy(stage, stage * BK);
+    }
+    cp_async_wait<STAGES - 1>();
+    __syncthreads();  // the first stage is whole
+
+    int P[WM / 16][WN / 8][4] = {};
+    Fragments fragments[2];  // one is loaded while the other is multiplied
+    fragments[0].load(ring, warp_m, warp_n, 0);
+    for (int k = 0, stage = 0; k < K; k += BK) {
+#pragma unroll
+        for (int step = 1; step < STEPS; step++) {
+            fragments[step % 2].load(ring + stage * STAGE, warp_m, warp_n, step);
+            fragments[1 - step % 2].multiply(P);
+        }
+        cp_async_wait<(STAGES > 1 ? STAGES - 2 : 0)>();
+        __syncthreads();  // all warps have read this stage, and the next one, if there is a ring, is whole
+        start_copy(stage, k + STAGES * BK);
+        if (STAGES == 1) {
+            cp_async_wait<0>();
+            __syncthreads();  // the only stage is whole again
+        }
+        stage = stage + 1 < STAGES ? stage + 1 : 0;
+        fragments[0].load(ring + stage * STAGE, warp_m, warp_n, 0);
+        fragments[1].multiply(P);
+    }
+    cp_async_wait<0>();
+    store_sums(P, Sx, Sw, bias, y, m + warp_m + lane_id() / 4, n + warp_n + lane_id() % 4 * 8, M, N);
+}
+""")
+
+BK = 128
+
+
+class Tiling(NamedTuple):
+    BM: int
+    BN: int
+    WM: int
+    WN: int
+    STAGES: int
+
+
+LARGE, SMALL = Tiling(128, 128, 64, 64, 3), Tiling(64, 64, 32, 32, 4)
+
+
+def tiling_for(a: Linear) -> Tiling:
+    """Large tiles read less, if there are enough of them to fill the GPU. The ring is cut to fit the card."""
+    (M, N, _), card = sizes(a), card_of(a.x.values.device)
+    tiling = LARGE if card.sm_count * LARGE.BM * LARGE.BN <= M * N and M > SMALL.BM else SMALL
+    return tiling._replace(STAGES=min(tiling.STAGES, card.shared_limit // ((tiling.BM + tiling.BN) * BK)))
+
+
+def gemm_mma(a: Linear, pipelined: bool = True, fused: bool = True, tiling: Tiling | None = None) -> Tensor:
+    if fused and (a.x.zero is not None or a.w.zero is not None):
+        raise Unsupported("the fused epilogue takes no zero points")
+    (M, N, _), (x, w), t = sizes(a), in_whole_vectors(a), tiling or tiling_for(a)
+    t = t if pipelined else t._replace(STAGES=1)
+    out = empty((M, N), a.dtype if fused else torch.int32, x.device)
+    MMA(
+        ceil_div(M, t.BM) * ceil_div(N, t.BN),
+        32 * (t.BM // t.WM) * (t.BN // t.WN),
+        (x, w, a.x.scales, a.w.scales, a.bias, out, M, N, x.shape[1]),
+        shared=t.STAGES * (t.BM + t.BN) * BK,
+        T=out.dtype,
+        BIAS=bias_type(a),
+        FUSED=out.is_floating_point(),
+        BK=BK,
+        **t._asdict(),
+    )
+    return out if fused else dequantize(out, a)
+
+
+# ---- The recipe's functions ---------------------------------------------------------------------------------
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    return dense(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+def quantize_int8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """kc.quantize_int8: checks the argument and calls the best rung that takes it."""
+    check_floats(x=x)
+    check_shapes(x=(x, "... K"))
+    rows = as_matrix(x)
+    q = per_held_row(rows) if fits_registers(rows) else per_row(rows)
+    return q.values.view(x.shape), q.scales.view(x.shape[:-1])
+
+
+def checked_operand(name: str, values: Tensor, scales: Tensor) -> Quantized:
+    if values.dtype != torch.int8:
+        raise TypeError(f"{name}_q is {values.dtype}: make it int8 with quantize_int8")
+    check_floats(**{f"{name}_scale": scales})
+    if scales.shape != values.shape[:-1]:
+        raise ValueError(
+            f"{name}_scale must have shape {list(values.shape[:-1])}, a scale for each row of {name}_q,"
+            f" not {list(scales.shape)}"
+        )
+    return Quantized(as_matrix(values), scales.float().reshape(-1).contiguous())
+
+
+def scaled_linear(
+    x_q: Tensor,
+    x_scale: Tensor,
+    w_q: Tensor,
+    w_scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype = torch.float16,
+) -> Tensor:
+    """kc.scaled_linear: checks the arguments and calls the best rung that takes them."""
+    check_tensors(x_q=x_q, x_scale=x_scale, w_q=w_q, w_scale=w_scale)
+    size = check_shapes(x_q=(x_q, "... K"), w_q=(w_q, "N K"))
+    if bias is not None:
+        check_tensors(x_q=x_q, bias=bias)
+        check_floats(bias=bias)
+        check_shapes(w_q=(w_q, "N K"), bias=(bias, "N"))
+    if out_dtype not in FLOAT_DTYPES:
+        raise TypeError(f"out_dtype must be torch.float32, float16 or bfloat16, not {out_dtype!r}")
+
+    x, w = checked_operand("x", x_q, x_scale), checked_operand("w", w_q, w_scale)
+    a = Linear(x, w, None if bias is None else bias.contiguous(), out_dtype)
+    y = gemm_mma(a) if size["K"] <= MAX_INT32_K else naive(a)
+    return y.view(*x_q.shape[:-1], size["N"])
+
+
+# ---- Studies: the error of quantising, which no kernel can mend ---------------------------------------------
+
+
+def relative_error(y: Tensor, expected: Tensor) -> float:
+    return float((y.double() - expected).norm() / expected.norm())
+
+
+def outliers(session: Session) -> Iterator[Finding]:
+    x, weight = torch.randn(2, 64, 256, generator=torch.Generator().manual_seed(0)).to(session.device)
+    w, rows = per_row(weight), []
+    for outlier in (1, 10, 100, 1000):
+        x[0, 0] = outlier
+        weight[:, 0] = 0  # the outlier itself adds nothing to y, so it cannot hide the error that it causes
+        w, exact = per_row(weight), x.double() @ weight.double().T
+        for scheme, quantize in (("per tensor", per_tensor), ("per row", per_row)):
+            a = Linear(quantize(x), w, None, torch.float32)
+            y = gemm_mma(a, fused=False)
+            own, others = relative_error(y[:1], exact[:1]), relative_error(y[1:], exact[1:])
+            rows.append((outlier, scheme, f"{own:.1%}", f"{others:.1%}", f"{compare(y, reference(a)).error:.0e}"))
+    yield Finding(
+        "One outlier in x, among values of size 1",
+        ["outlier", "scale of x", "error in its row", "in the other rows", "kernel error"],
+        rows,
+        "Errors in y are against unrounded x and W. Kernel error is against the same integers in float64.",
+    )
+
+
+# ---- Peers, cases, and the run ------------------------------------------------------------------------------
+
+
+def quantize_inputs(dtype: torch.dtype, device: torch.device, M: int, K: int) -> tuple[Tensor]:
+    """Rows of different sizes, off centre."""
+    return (((torch.randn(M, K, device=device) + 0.5) * (0.1 + torch.rand(M, 1, device=device))).to(dtype),)
+
+
+def judge_rounding(x: Tensor) -> Judge:
+    """Half a step is the scheme's own error. The kernel's is what goes beyond that, in steps."""
+
+    def judge(q: Quantized, slack: float) -> Verdict:
+        expected = reference_scales(x, per_tensor=q.zero is not None)
+        compare(q.scales / expected, torch.ones_like(expected), slack * 2.0**-22)
+        excess = float(((restored(q) - x).abs() / q.scales[:, None]).max()) - 0.5
+        bound = slack * 255 * 2.0**-22  # a few fp32 roundings of a quotient of up to 255
+        if not excess <= bound:
+            raise Mismatch(f"a value is {excess + 0.5:.4f} steps from its integer")
+        return Verdict(max(excess, 0.0), bound)
+
+    return judge
+
+
+def torch_per_row(x: Tensor) -> Quantized:
+    scales = (x.abs().amax(-1).float() / 127).clamp(min=SMALLEST_SCALE)
+    return Quantized((x / scales[:, None]).round().to(torch.int8), scales)
+
+
+QUANTIZE = Ladder(
+    name="quantise",
+    inputs=quantize_inputs,
+    verifier=judge_rounding,
+    work=lambda x: Work(x.nbytes + x.numel(), "GB/s"),
+    rungs=[
+        Rung("per-tensor", "one scale and a zero point", per_tensor),
+        Rung("per-row", "a symmetric scale for each row", per_row),
+        Rung("registers", "read once, 16 bytes at a time", per_held_row),
+    ],
+    peers=[
+        Peer("torch", lambda x: partial(torch_per_row, x)),
+        Peer("torch.compile", lambda x: partial(torch.compile(torch_per_row, dynamic=False), x), compiled=True),
+    ],
+    checks=[Case(torch.float16, M=9, K=1096), Case(torch.float32, M=3, K=77)],
+    counted=[Case(torch.float16, M=32, K=4096)],
+    timed=[Case(torch.float16, M=4096, K=4096)],
+    full=[Case(torch.float16, M=4096, K=4096)],
+)
+
+
+def inputs(
+    dtype: torch.dtype, device: torch.device, M: int, N: int, K: int, zeros: bool = False, bare: bool = False
+) -> tuple[Linear]:
+    """`dtype` is that of y. `zeros` gives x and W zero points; `bare` asks for the int32 product."""
+
+    def operand(rows: int, zero: int) -> Quantized:
+        values = torch.randint(-128, 128, (rows, K), dtype=torch.int8, device=device)
+        scales = (0.5 + torch.rand(rows, device=device)) / 256
+        return Quantized(values, scales, torch.tensor([zero], dtype=torch.int32, device=device) if zeros else None)
+
+    bias = torch.randn(N, dtype=dtype, device=device)
+    return (Linear(operand(M, -37), operand(N, 21), bias, torch.int32 if bare else dtype),)
+
+
+def judge_linear(a: Linear) -> Judge:
+    """A bare product, which is all that torch._int_mm gives, must be exact."""
+    y, P = reference(a), reference_product(a)
+    return lambda out, slack: (
+        compare(out, y, slack * BOUNDS[out.dtype]) if out.is_floating_point() else compare(out, P, 0.0)
+    )
+
+
+def cublas_fp16(a: Linear) -> Callable[[], Tensor]:
+    return partial(torch.mm, restored(a.x).half(), restored(a.w).half().T)
+
+
+def from_fp16(a: Linear) -> Callable[[], Tensor]:
+    """What replaces an fp16 layer: W was quantised long ago, but x must be on every call."""
+    x = restored(a.x).half()
+    return lambda: scaled_linear(*quantize_int8(x), a.w.values, a.w.scales, a.bias)
+
+
+GEMM = Ladder(
+    name="int8 linear",
+    inputs=inputs,
+    verifier=judge_linear,
+    work=lambda a: Work(2 * math.prod(sizes(a)), "TOP/s"),
+    rungs=[
+        Rung("naive", "a byte at a time", partial(naive, most_products=2**31)),
+        Rung("dp4a", "tiles; four products an instruction", gemm_dp4a),
+        Rung("mma", "INT8 tensor cores", partial(gemm_mma, pipelined=False, fused=False)),
+        Rung("pipelined", "copy while computing", partial(gemm_mma, fused=False)),
+        Rung("fused", "dequantise in registers", gemm_mma),
+    ],
+    peers=[
+        Peer("torch._int_mm (no scaling)", lambda a: partial(torch._int_mm, a.x.values, a.w.values.T)),
+        Peer("cuBLAS fp16", cublas_fp16, same_result=False),
+        Peer("quantise x, then fused", from_fp16, same_result=False),
+    ],
+    checks=[
+        Case(torch.float16, M=70, N=136, K=656, bare=True),
+        Case(torch.float16, M=35, N=79, K=19),
+        Case(torch.float32, M=33, N=40, K=144, zeros=True),
+    ],
+    counted=[Case(torch.float16, M=128, N=128, K=512)],
+    timed=[Case(torch.float16, M=n, N=n, K=n) for n in (4096, 1024)],
+    full=[Case(torch.float16, M=n, N=n, K=n) for n in (4096, 8192, 1024)],
+)
+RECIPE = Recipe([GEMM, QUANTIZE], [Study("outliers", outliers)])
+
+if __name__ == "__main__":
+    main(RECIPE)
