@@ -40,23 +40,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from kernel_cookbook.bench import (
-    Case,
-    Finding,
-    Ladder,
-    Mismatch,
-    Peer,
-    Recipe,
-    Rung,
-    Session,
-    Study,
-    Unsupported,
-    Verdict,
-    Work,
-    compare,
-    main,
-)
-from kernel_cookbook.bench.verify import BOUNDS, Judge
+from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Session, Study, Unsupported, Work, main
+from kernel_cookbook.bench.results import Finding
+from kernel_cookbook.bench.verify import BOUNDS, Judge, Mismatch, Verdict, compare
 from kernel_cookbook.cards import card_of
 from kernel_cookbook.inputs import (
     FLOAT_DTYPES,
@@ -69,6 +55,9 @@ from kernel_cookbook.inputs import (
 )
 from kernel_cookbook.kernel import Kernel, Snippet
 from kernel_cookbook.memory import empty
+from kernel_cookbook.models import accuracy, gpt2
+from kernel_cookbook.models.checkpoint import Checkpoint, HubUnreachable
+from kernel_cookbook.models.tokenizer import Tokenizer
 
 import torch
 from torch import Tensor
@@ -103,10 +92,6 @@ def restored(q: Quantized) -> Tensor:
 
 def reference(a: Linear) -> Tensor:
     return restored(a.x) @ restored(a.w).T + (0 if a.bias is None else a.bias.double())
-
-
-def reference_product(a: Linear) -> Tensor:
-    return a.x.values.double() @ a.w.values.double().T
 
 
 def reference_scales(x: Tensor, per_tensor: bool) -> Tensor:
@@ -312,24 +297,10 @@ def per_held_row(x: Tensor) -> Quantized:
 #      sum (qx - Zx)(qw - Zw)  =  sum qx qw  -  Zw sum qx  -  Zx sum qw  +  K Zx Zw
 #                                 the GEMM      one a row     one a column  a constant
 
-ROW_SUMS = Kernel(r"""
-// A block of one warp for each row.
-extern "C" __global__ void row_sums(const i8* q, i64* sums, int K) {
-    i64 sum = 0;
-    for (int k = lane_id(); k < K; k += WARP_SIZE) {
-        sum += q[i64(blockIdx.x) * K + k];
-    }
-    sum = warp_sum(sum);
-    if (lane_id() == 0) {
-        sums[blockIdx.x] = sum;
-    }
-}
-""")
-
 DEQUANTIZE = Kernel(r"""
 // A block for each row. The four terms can be far larger than their total, so they are added as integers.
 extern "C" __global__ void dequantize(const SUM* P, const float* Sx, const float* Sw, const int* x_zero,
-                                      const int* w_zero, const i64* x_sums, const i64* w_sums, const BIAS* bias,
+                                      const int* w_zero, const SUM* x_sums, const SUM* w_sums, const BIAS* bias,
                                       T* y, int N, int K) {
     i64 m = blockIdx.x;
     i64 Zx = x_zero ? *x_zero : 0;
@@ -344,31 +315,17 @@ extern "C" __global__ void dequantize(const SUM* P, const float* Sx, const float
 """)
 
 
-def row_sums(q: Quantized) -> Tensor:
-    rows, K = q.values.shape
-    sums = empty((rows,), torch.int64, q.values.device)
-    ROW_SUMS(rows, 32, (q.values, sums, K))
-    return sums
-
-
-def sizes(a: Linear) -> tuple[int, int, int]:
-    """M, N and K."""
-    return len(a.x.values), len(a.w.values), a.x.values.shape[1]
-
-
-def bias_type(a: Linear) -> torch.dtype:
-    return a.dtype if a.bias is None else a.bias.dtype
-
-
-def dequantize(P: Tensor, a: Linear) -> Tensor:
-    if a.dtype == torch.int32:
+def unfused(gemm: Callable[[Tensor, Tensor], Tensor], a: Linear) -> Tensor:
+    """Rungs 1 to 4: `gemm` multiplies the integers, and then P is dequantised."""
+    (x, Sx, Zx), (w, Sw, Zw), bias, T = a
+    P = gemm(x, w)
+    if not T.is_floating_point:
         return P
-    M, N, K = sizes(a)
-    x_sums = None if a.w.zero is None else row_sums(a.x)
-    w_sums = None if a.x.zero is None else row_sums(a.w)
-    y = empty((M, N), a.dtype, P.device)
-    arguments = (P, a.x.scales, a.w.scales, a.x.zero, a.w.zero, x_sums, w_sums, a.bias, y, N, K)
-    DEQUANTIZE(M, 256, arguments, SUM=P.dtype, BIAS=bias_type(a), T=a.dtype)
+    x_sums = None if Zw is None else gemm(x, x.new_ones(1, x.shape[1]))  # a row's sum is its product with ones
+    w_sums = None if Zx is None else gemm(w, w.new_ones(1, w.shape[1]))
+    y = empty(P.shape, T, P.device)
+    arguments = (P, Sx, Sw, Zx, Zw, x_sums, w_sums, bias, y, *w.shape)
+    DEQUANTIZE(len(x), 256, arguments, SUM=P.dtype, BIAS=T if bias is None else bias.dtype, T=T)
     return y
 
 
@@ -392,13 +349,13 @@ extern "C" __global__ void naive(const i8* x, const i8* w, SUM* P, int M, int N,
 """)
 
 
-def naive(a: Linear, most_products: float = math.inf) -> Tensor:
-    (M, N, K), threads = sizes(a), 256
+def naive(x: Tensor, w: Tensor, most_products: float = math.inf) -> Tensor:
+    (M, K), N, threads = x.shape, len(w), 256
     if most_products < M * N * K:
         raise Unsupported("too slow to time at this size")
-    P = empty((M, N), torch.int32 if K <= MAX_INT32_K else torch.int64, a.x.values.device)
-    NAIVE(ceil_div(M * N, threads), threads, (a.x.values, a.w.values, P, M, N, K), SUM=P.dtype)
-    return dequantize(P, a)
+    P = empty((M, N), torch.int32 if K <= MAX_INT32_K else torch.int64, x.device)
+    NAIVE(ceil_div(M * N, threads), threads, (x, w, P, M, N, K), SUM=P.dtype)
+    return P
 
 
 # ---- Rung 2: dp4a -------------------------------------------------------------------------------------------
@@ -458,21 +415,20 @@ gemm_dp4a(const i8* x, const i8* w, int* P, int M, int N, int K) {
 """)
 
 
-def in_whole_vectors(a: Linear) -> tuple[Tensor, Tensor]:
-    """The values of x and W in rows of whole 16-byte vectors. Zeros add nothing to P."""
-    x, w, K = a.x.values, a.w.values, sizes(a)[2]
+def padded(values: Tensor) -> Tensor:
+    """In rows of whole 16-byte vectors, as the tiled rungs need. Zeros add nothing to P."""
+    K = values.shape[1]
     if K > MAX_INT32_K:
         raise Unsupported(f"past K = {MAX_INT32_K} an int32 sum could overflow")
-    if K % 16:
-        x, w = (torch.nn.functional.pad(values, (0, -K % 16)) for values in (x, w))
-    return x, w
+    return torch.nn.functional.pad(values, (0, -K % 16)) if K % 16 else values
 
 
-def gemm_dp4a(a: Linear) -> Tensor:
-    (M, N, _), (x, w), tile, side = sizes(a), in_whole_vectors(a), 128, 16
+def gemm_dp4a(x: Tensor, w: Tensor) -> Tensor:
+    x, w = padded(x), padded(w)
+    (M, K), N, tile, side = x.shape, len(w), 128, 16
     P = empty((M, N), torch.int32, x.device)
-    DP4A(ceil_div(M, tile) * ceil_div(N, tile), side * side, (x, w, P, M, N, x.shape[1]), TILE=tile, SIDE=side)
-    return dequantize(P, a)
+    DP4A(ceil_div(M, tile) * ceil_div(N, tile), side * side, (x, w, P, M, N, K), TILE=tile, SIDE=side)
+    return P
 
 
 # ---- Rungs 3, 4 and 5: tensor cores, pipelined, fused -------------------------------------------------------
@@ -483,7 +439,7 @@ def gemm_dp4a(a: Linear) -> Tensor:
 # Rung 4 (STAGES > 1). Shared memory holds a ring of tiles. Once all warps have read one, a copy starts into its
 # place, and has until the ring comes round to arrive.
 #
-# Rung 5 (T is not int). Rung 4 stores P only to read it back. Scale each sum while it is still in a register.
+# Rung 5 (FUSED). Rung 4 stores P only to read it back. Scale each sum while it is still in a register.
 #
 # mma leaves a lane 2 neighbouring columns in every 8, too few for a wide store. But it does not care which row of
 # W it is given as which column. So the copy shuffles each 32 rows of W, and a lane ends up with 8 in a run:
@@ -646,44 +602,40 @@ gemm_mma(const i8* x, const i8* w, const float* __restrict__ Sx, const float* __
 """)
 
 BK = 128
+LARGE_TILES, SMALL_TILES = (128, 128, 64, 64, 3), (64, 64, 32, 32, 4)  # BM, BN, WM, WN, stages
 
 
-class Tiling(NamedTuple):
-    BM: int
-    BN: int
-    WM: int
-    WN: int
-    STAGES: int
-
-
-LARGE, SMALL = Tiling(128, 128, 64, 64, 3), Tiling(64, 64, 32, 32, 4)
-
-
-def tiling_for(a: Linear) -> Tiling:
-    """Large tiles read less, if there are enough of them to fill the GPU. The ring is cut to fit the card."""
-    (M, N, _), card = sizes(a), card_of(a.x.values.device)
-    tiling = LARGE if card.sm_count * LARGE.BM * LARGE.BN <= M * N and M > SMALL.BM else SMALL
-    return tiling._replace(STAGES=min(tiling.STAGES, card.shared_limit // ((tiling.BM + tiling.BN) * BK)))
-
-
-def gemm_mma(a: Linear, pipelined: bool = True, fused: bool = True, tiling: Tiling | None = None) -> Tensor:
-    if fused and (a.x.zero is not None or a.w.zero is not None):
-        raise Unsupported("the fused epilogue takes no zero points")
-    (M, N, _), (x, w), t = sizes(a), in_whole_vectors(a), tiling or tiling_for(a)
-    t = t if pipelined else t._replace(STAGES=1)
-    out = empty((M, N), a.dtype if fused else torch.int32, x.device)
+def gemm_mma(x: Tensor, w: Tensor, pipelined: bool = True, epilogue: Linear | None = None) -> Tensor:
+    """P or, given the scales, bias and dtype of an `epilogue`, y."""
+    x, w = padded(x), padded(w)
+    (M, K), N, card = x.shape, len(w), card_of(x.device)
+    fills_gpu = card.sm_count <= (M // LARGE_TILES[0]) * (N // LARGE_TILES[1])
+    BM, BN, WM, WN, stages = LARGE_TILES if fills_gpu else SMALL_TILES
+    stages = min(stages, card.shared_limit // ((BM + BN) * BK)) if pipelined else 1
+    (_, Sx, _), (_, Sw, _), bias, T = epilogue or ((x, None, None), (w, None, None), None, torch.int32)
+    out = empty((M, N), T, x.device)
     MMA(
-        ceil_div(M, t.BM) * ceil_div(N, t.BN),
-        32 * (t.BM // t.WM) * (t.BN // t.WN),
-        (x, w, a.x.scales, a.w.scales, a.bias, out, M, N, x.shape[1]),
-        shared=t.STAGES * (t.BM + t.BN) * BK,
-        T=out.dtype,
-        BIAS=bias_type(a),
-        FUSED=out.is_floating_point(),
+        ceil_div(M, BM) * ceil_div(N, BN),
+        32 * (BM // WM) * (BN // WN),
+        (x, w, Sx, Sw, bias, out, M, N, K),
+        shared=stages * (BM + BN) * BK,
+        T=T,
+        BIAS=T if bias is None else bias.dtype,
+        FUSED=T.is_floating_point,
+        BM=BM,
+        BN=BN,
         BK=BK,
-        **t._asdict(),
+        WM=WM,
+        WN=WN,
+        STAGES=stages,
     )
-    return out if fused else dequantize(out, a)
+    return out
+
+
+def fused(a: Linear) -> Tensor:
+    if a.x.zero is not None or a.w.zero is not None:
+        raise Unsupported("the fused epilogue takes no zero points")
+    return gemm_mma(a.x.values, a.w.values, epilogue=a)
 
 
 # ---- The recipe's functions ---------------------------------------------------------------------------------
@@ -735,34 +687,59 @@ def scaled_linear(
 
     x, w = checked_operand("x", x_q, x_scale), checked_operand("w", w_q, w_scale)
     a = Linear(x, w, None if bias is None else bias.contiguous(), out_dtype)
-    y = gemm_mma(a) if size["K"] <= MAX_INT32_K else naive(a)
+    y = fused(a) if size["K"] <= MAX_INT32_K else unfused(naive, a)
     return y.view(*x_q.shape[:-1], size["N"])
 
 
 # ---- Studies: the error of quantising, which no kernel can mend ---------------------------------------------
 
 
-def relative_error(y: Tensor, expected: Tensor) -> float:
-    return float((y.double() - expected).norm() / expected.norm())
-
-
 def outliers(session: Session) -> Iterator[Finding]:
     x, weight = torch.randn(2, 64, 256, generator=torch.Generator().manual_seed(0)).to(session.device)
-    w, rows = per_row(weight), []
+    weight[:, 0] = 0  # so that the outlier adds nothing to y, and cannot dwarf the error that it causes
+    exact, rows = x.double() @ weight.double().T, []
     for outlier in (1, 10, 100, 1000):
         x[0, 0] = outlier
-        weight[:, 0] = 0  # the outlier itself adds nothing to y, so it cannot hide the error that it causes
-        w, exact = per_row(weight), x.double() @ weight.double().T
         for scheme, quantize in (("per tensor", per_tensor), ("per row", per_row)):
-            a = Linear(quantize(x), w, None, torch.float32)
-            y = gemm_mma(a, fused=False)
-            own, others = relative_error(y[:1], exact[:1]), relative_error(y[1:], exact[1:])
-            rows.append((outlier, scheme, f"{own:.1%}", f"{others:.1%}", f"{compare(y, reference(a)).error:.0e}"))
+            a = Linear(quantize(x), per_row(weight), None, torch.float32)
+            y = unfused(gemm_mma, a)
+            own, rest = ((y - exact)[part].norm() / exact[part].norm() for part in (0, slice(1, None)))
+            rows.append((outlier, scheme, f"{own:.1%}", f"{rest:.1%}", f"{compare(y, reference(a)).error:.0e}"))
+    columns = ["outlier", "scale of x", "error of y in its row", "in the other rows", "kernel error"]
+    note = "The first two are against unrounded x and W; kernel error is against the same integers in float64."
+    yield Finding("One outlier in x, among values of size 1", columns, rows, note)
+
+
+def quantized_layer(
+    quantize: Callable[[Tensor], Quantized] | None, name: str, x: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    """One of GPT-2's linear layers. With no `quantize` for x, torch multiplies it by the rounded weights."""
+    if name == "head":
+        return gpt2.plain_linear(name, x, weight, bias)
+    w = per_row(weight)
+    if quantize is None:
+        return gpt2.plain_linear(name, x, restored(w).float(), bias)
+    a = Linear(quantize(dense(x)), w, bias, torch.float32)
+    return fused(a) if a.x.zero is None else unfused(gemm_mma, a)
+
+
+def cost_to_gpt2(session: Session) -> Iterator[Finding]:
+    if session.simulated or session.flags.check:
+        raise Unsupported("1024 tokens through GPT-2 are too much for the simulator, or for --check")
+    try:
+        checkpoint = Checkpoint("gpt2")
+        ids, weights = accuracy.prose_ids(Tokenizer(checkpoint)), gpt2.read_weights(checkpoint)
+    except HubUnreachable as reason:
+        raise Unsupported(str(reason)) from None
+    weights = weights.to(session.device, torch.float32)
+    exact = gpt2.forward(weights, ids)
+    rows = [("nothing", "0", f"{accuracy.perplexity(exact, ids):.2f}")]
+    for scheme, quantize in (("weights", None), ("and x, per row", per_row), ("and x, per tensor", per_tensor)):
+        logits = gpt2.forward(weights, ids, partial(quantized_layer, quantize))
+        rows.append((scheme, f"{accuracy.mean_kl(exact, logits):.4f}", f"{accuracy.perplexity(logits, ids):.2f}"))
+    note = "The blocks' weights have a scale for each row. The head, attention and the norms stay in fp32."
     yield Finding(
-        "One outlier in x, among values of size 1",
-        ["outlier", "scale of x", "error in its row", "in the other rows", "kernel error"],
-        rows,
-        "Errors in y are against unrounded x and W. Kernel error is against the same integers in float64.",
+        f"GPT-2 on {len(ids)} tokens of prose", ["in INT8", "mean KL from fp32", "perplexity"], rows, note
     )
 
 
@@ -831,7 +808,7 @@ def inputs(
 
 def judge_linear(a: Linear) -> Judge:
     """A bare product, which is all that torch._int_mm gives, must be exact."""
-    y, P = reference(a), reference_product(a)
+    y, P = reference(a), a.x.values.double() @ a.w.values.double().T
     return lambda out, slack: (
         compare(out, y, slack * BOUNDS[out.dtype]) if out.is_floating_point() else compare(out, P, 0.0)
     )
@@ -851,13 +828,13 @@ GEMM = Ladder(
     name="int8 linear",
     inputs=inputs,
     verifier=judge_linear,
-    work=lambda a: Work(2 * math.prod(sizes(a)), "TOP/s"),
+    work=lambda a: Work(2 * len(a.x.values) * a.w.values.numel(), "TOP/s"),
     rungs=[
-        Rung("naive", "a byte at a time", partial(naive, most_products=2**31)),
-        Rung("dp4a", "tiles; four products an instruction", gemm_dp4a),
-        Rung("mma", "INT8 tensor cores", partial(gemm_mma, pipelined=False, fused=False)),
-        Rung("pipelined", "copy while computing", partial(gemm_mma, fused=False)),
-        Rung("fused", "dequantise in registers", gemm_mma),
+        Rung("naive", "a byte at a time", partial(unfused, partial(naive, most_products=2**31))),
+        Rung("dp4a", "tiles; four products an instruction", partial(unfused, gemm_dp4a)),
+        Rung("mma", "INT8 tensor cores", partial(unfused, partial(gemm_mma, pipelined=False))),
+        Rung("pipelined", "copy while computing", partial(unfused, gemm_mma)),
+        Rung("fused", "dequantise in registers", fused),
     ],
     peers=[
         Peer("torch._int_mm (no scaling)", lambda a: partial(torch._int_mm, a.x.values, a.w.values.T)),
@@ -873,7 +850,7 @@ GEMM = Ladder(
     timed=[Case(torch.float16, M=n, N=n, K=n) for n in (4096, 1024)],
     full=[Case(torch.float16, M=n, N=n, K=n) for n in (4096, 8192, 1024)],
 )
-RECIPE = Recipe([GEMM, QUANTIZE], [Study("outliers", outliers)])
+RECIPE = Recipe([GEMM, QUANTIZE], [Study("outliers", outliers), Study("GPT-2", cost_to_gpt2)])
 
 if __name__ == "__main__":
     main(RECIPE)
