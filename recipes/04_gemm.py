@@ -1,0 +1,950 @@
+"""04 GEMM: a matrix product is fast when each byte that it loads is used many times.
+
+Problem   C = A B + bias. A is [M, K], in fp32, fp16 or bf16; sums are fp32. B is stored as [K, N] or, like the
+          weight of a linear layer, as [N, K]. Both layouts are read where they lie.
+Cost      2 M N K FLOPs on M K + K N + M N numbers: for large matrices, arithmetic should be the limit. But a
+          thread that works out one element loads two numbers for each multiply-add, and waits for memory. With
+          only a few rows, nothing can be reused: the limit is the time it takes to read B once.
+Idea      A BM x BN tile of C needs BM + BN numbers for each BM * BN multiply-adds. Tile at every level:
+
+              for each BM x BN tile of C, a block:
+                  for each slab of BK along K:
+                      copy A[BM x BK] and B[BK x BN] to shared memory      while the last slab is multiplied
+                      for each WM x WN part of the tile, a warp:
+                          for each k of the slab:
+                              load WM values of A and WN of B into registers
+                              C[WM x WN] += their outer product            C never leaves the registers
+
+Paper     [1] Volkov, Demmel 2008, Benchmarking GPUs to Tune Dense Linear Algebra (SC08): tiles in registers
+          [2] Boehm 2022, whose steps rungs 1 to 4 follow    https://siboehm.com/articles/22/CUDA-MMM
+          [3] NVIDIA's CUTLASS, whose pipeline rungs 5 and 8 follow    https://github.com/NVIDIA/cutlass
+
+              tile         owner      memory           rungs 3 to 5            rungs 6 to 8
+              BM x BN      a block    shared memory    slabs of A and B        STAGES slabs of each
+              WM x WN      a warp     registers        TM x TN sums a lane     16 x 8 mma fragments
+
+Limits    No batches and no TF32. Tensor cores and the rungs for a few rows need rows of whole, aligned 16-byte
+          vectors; rung 5 takes all the rest, at fp32's speed. The rungs for a few rows need B as [N, K]. K is
+          never split between blocks, so a small C with a very long K leaves most of the GPU idle. On an H100,
+          cuBLAS uses instructions (wgmma, TMA) that these portable kernels do not, and is well ahead in 16 bits.
+Try       1. Delete the second barrier of rung 2, and run with --simulate: it names the race.
+          2. Set PAD to 0 in rung 3, and run with --lines: the transposing store to shared memory gains conflicts.
+          3. In `multiply_tile`, wait with STAGES - 1 in place of STAGES - 2. A GPU may well still give the right
+             answer; --simulate stops at the first read of a slab that is in flight.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Unsupported, Work, close_to, main
+from kernel_cookbook.cards import card_of
+from kernel_cookbook.inputs import ceil_div, check_floats, check_shapes, dense, dense_rows, rows_aligned
+from kernel_cookbook.kernel import Define, Kernel, Snippet
+from kernel_cookbook.memory import empty
+
+import torch
+from torch import Tensor
+
+
+class Gemm(NamedTuple):
+    """The arguments of every rung. The rows of `a` and `b` are dense, at any distance from each other."""
+
+    a: Tensor
+    b: Tensor  # as it is stored: [K, N], or [N, K] if `transposed`
+    transposed: bool
+    bias: Tensor | None
+    out_dtype: torch.dtype
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """M, N and K."""
+        return self.a.shape[0], self.b.shape[0 if self.transposed else 1], self.a.shape[1]
+
+    @property
+    def aligned(self) -> bool:
+        return self.a.shape[1] > 0 and rows_aligned(self.a) and rows_aligned(self.b)
+
+
+# ---- Reference: the formula in float64 ----------------------------------------------------------------------
+
+
+def reference(g: Gemm) -> Tensor:
+    c = g.a.double() @ (g.b.T if g.transposed else g.b).double()
+    return c if g.bias is None else c.add_(g.bias)
+
+
+# ---- What all rungs share: the sizes, and the way out to C --------------------------------------------------
+
+PROBLEM = Snippet(r"""
+struct Problem {
+    int M, N, K;
+    i64 lda, ldb;  // from one row of A, and of B as it is stored, to the next
+};
+
+// Adds the bias to COUNT neighbouring sums and stores them: one element, or an aligned 16-byte vector.
+template <int COUNT>
+__device__ void store_sums(OUT* c, const T* bias, const Problem& p, int m, int n, const float* sums) {
+    if (m >= p.M || n >= p.N) {
+        return;
+    }
+    float values[COUNT];
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) {
+        values[i] = bias ? sums[i] + bias[n + i] : sums[i];
+    }
+    if constexpr (COUNT == 1) {
+        c[i64(m) * p.N + n] = OUT(values[0]);
+    } else {
+        Vec<OUT>::pack(values).store(c + i64(m) * p.N + n);
+    }
+}
+
+// The first row and column of this block's tile of C. Blocks start roughly in the order of their numbers. Going
+// down bands of BAND tiles makes those that run together cover a near-square patch, whose inputs stay in L2.
+template <int ROWS, int COLUMNS>
+__device__ int2 tile_corner(const Problem& p) {
+    constexpr int BAND = 8;
+    int tiles_a_band = BAND * ceil_div(p.N, COLUMNS);
+    int top = blockIdx.x / tiles_a_band * BAND;
+    int height = min(BAND, ceil_div(p.M, ROWS) - top);
+    int in_band = blockIdx.x % tiles_a_band;
+    return make_int2((top + in_band % height) * ROWS, in_band / height * COLUMNS);
+}
+""")
+
+
+def problem(g: Gemm) -> tuple[int, ...]:
+    """The `Problem` struct."""
+    return *g.sizes, g.a.stride(0), g.b.stride(0)
+
+
+def count_tiles(g: Gemm, rows: int, columns: int) -> int:
+    M, N, _ = g.sizes
+    return ceil_div(M, rows) * ceil_div(N, columns)
+
+
+def launch(kernel: Kernel, g: Gemm, blocks: int, threads: int, shared: int = 0, **defines: Define) -> Tensor:
+    """Every kernel of this recipe takes the same arguments."""
+    c = empty(g.sizes[:2], g.out_dtype, g.a.device)
+    arguments = (g.a, g.b, g.bias, c, problem(g))
+    kernel(blocks, threads, arguments, shared, T=g.a.dtype, OUT=c.dtype, TRANSPOSED=g.transposed, **defines)
+    return c
+
+
+# ---- Rung 1: naive ------------------------------------------------------------------------------------------
+
+NAIVE = Kernel(
+    r"""
+// A thread for each element of C. A warp shares one row of A, and reads 32 neighbouring columns of B.
+extern "C" __global__ void naive(const T* a, const T* b, const T* bias, OUT* c, Problem p) {
+    i64 m = global_thread_id() / p.N;
+    int n = global_thread_id() % p.N;
+    if (m >= p.M) {
+        return;
+    }
+    float sum = 0.0f;
+    for (int k = 0; k < p.K; k++) {
+        sum += a[m * p.lda + k] * b[TRANSPOSED ? n * p.ldb + k : k * p.ldb + n];
+    }
+    store_sums<1>(c, bias, p, m, n, &sum);
+}
+""",
+    uses=[PROBLEM],
+)
+
+
+def naive(g: Gemm) -> Tensor:
+    return launch(NAIVE, g, ceil_div(math.prod(g.sizes[:2]), 256), 256)
+
+
+# ---- Rung 2: tiles in shared memory -------------------------------------------------------------------------
+# Rung 1 fetches each number of A N times, and each of B M times. Here a block of 32 x 32 threads fetches a square
+# of each, a number a thread, and uses every number 32 times.
+
+SHARED_TILES = Kernel(
+    r"""
+constexpr int SIDE = WARP_SIZE;
+
+__device__ float element_or_zero(const T* matrix, i64 stride, int row, int rows, int column, int columns) {
+    return row < rows && column < columns ? float(matrix[row * stride + column]) : 0.0f;
+}
+
+extern "C" __global__ void __launch_bounds__(SIDE * SIDE)
+shared_tiles(const T* a, const T* b, const T* bias, OUT* c, Problem p) {
+    // The extra column serves only the transposing store, whose lanes go down a column of B.
+    __shared__ float A[SIDE][SIDE], B[SIDE][SIDE + 1];
+    auto [m, n] = tile_corner<SIDE, SIDE>(p);
+    int y = warp_id();
+    int x = lane_id();
+    float sum = 0.0f;
+    for (int k = 0; k < p.K; k += SIDE) {
+        A[y][x] = element_or_zero(a, p.lda, m + y, p.M, k + x, p.K);
+        if (TRANSPOSED) {
+            B[x][y] = element_or_zero(b, p.ldb, n + y, p.N, k + x, p.K);
+        } else {
+            B[y][x] = element_or_zero(b, p.ldb, k + y, p.K, n + x, p.N);
+        }
+        __syncthreads();  // both squares are whole
+#pragma unroll
+        for (int i = 0; i < SIDE; i++) {
+            sum += A[y][i] * B[i][x];
+        }
+        __syncthreads();  // all warps are done with them
+    }
+    store_sums<1>(c, bias, p, m + y, n + x, &sum);
+}
+""",
+    uses=[PROBLEM],
+)
+
+
+def shared_tiles(g: Gemm) -> Tensor:
+    return launch(SHARED_TILES, g, count_tiles(g, 32, 32), 32 * 32)
+
+
+# ---- Rungs 3, 4 and 5: tiles in registers, warp tiles, prefetch ---------------------------------------------
+# Rung 3. Rung 2 still reads two numbers, now from shared memory, for each multiply-add. Give a thread TM x TN
+# sums: TM + TN numbers then feed TM * TN multiply-adds. Both slabs are stored with a row for each k, so that the
+# numbers a thread wants are neighbours, and come four to a load.
+#
+# Rung 4 (WARP_TILES). In rung 3 a thread's columns are all adjacent, so the lanes' loads lie TN words apart and
+# collide in the banks. Arrange the lanes 4 x 8, and deal the warp's tile out to them in squares of 4 x 4:
+#
+#      columns   0   4   8  ..  28 | 32  36  ..         One load of the warp now covers 32 adjacent words of B,
+#      row  0   L0  L1  L2  ..  L7 | L0  L1  ..         or 16 of A, and lanes that want the same words get them
+#      row  4   L8  L9  ..     L15 | L8  L9  ..         in one broadcast. Loads from global memory grow to 16
+#       ..                         |                    bytes too, where the rows are aligned.
+#      row 16   L0  L1  L2  ..  L7 | L0  L1  ..
+#
+# Rung 5 (PREFETCH). So many registers a thread leave too few warps to hide a trip to global memory. Ask for the
+# next slab before multiplying this one, and let it wait in registers. This rung takes every input.
+
+REGISTER_TILES = Kernel(
+    r"""
+constexpr int THREADS = BM / TM * (BN / TN);
+constexpr int WM = 4 * TM;
+constexpr int WN = 8 * TN;
+constexpr int PAD = 4;  // shifts each row of a slab by four banks, and keeps it aligned to 16 bytes
+
+// Carries a slab from global to shared memory by way of registers, WIDTH numbers to a load. SIDE is BM or BN.
+template <int SIDE, bool ROWS_ALONG_K>
+struct Courier {
+    static constexpr int ROWS = ROWS_ALONG_K ? SIDE : BK;  // as the matrix is stored
+    static constexpr int THREADS_A_ROW = (ROWS_ALONG_K ? BK : SIDE) / WIDTH;
+    static constexpr int ROWS_AT_ONCE = THREADS / THREADS_A_ROW;
+    static_assert(ROWS % ROWS_AT_ONCE == 0, "every thread carries the same share");
+
+    int row = threadIdx.x / THREADS_A_ROW;
+    int column = threadIdx.x % THREADS_A_ROW * WIDTH;
+    const T* from;
+    i64 stride;
+    int side_left;
+    float held[ROWS / ROWS_AT_ONCE][WIDTH];
+
+    __device__ Courier(const T* matrix, i64 stride, int first, int size) : stride(stride), side_left(size - first) {
+        from = matrix + (ROWS_ALONG_K ? (first + row) * stride + column : row * stride + first + column);
+    }
+
+    // Loads the next slab, with zeros for what lies outside the matrix.
+    __device__ void fetch(int k_left) {
+        int rows = ROWS_ALONG_K ? side_left : k_left;
+        int columns = ROWS_ALONG_K ? k_left : side_left;
+#pragma unroll
+        for (int i = 0; i < ROWS / ROWS_AT_ONCE; i++) {
+            bool inside = row + i * ROWS_AT_ONCE < rows && column < columns;
+            const T* at = from + i * ROWS_AT_ONCE * stride;
+            if constexpr (WIDTH == 1) {
+                held[i][0] = inside ? float(*at) : 0.0f;
+            } else {
+                Vec<T> loaded = inside ? Vec<T>::load(at) : Vec<T>{};
+#pragma unroll
+                for (int j = 0; j < WIDTH; j++) {
+                    held[i][j] = loaded[j];
+                }
+            }
+        }
+        from += ROWS_ALONG_K ? BK : BK * stride;
+    }
+
+    __device__ void deliver(float (&slab)[BK][SIDE + PAD]) const {
+#pragma unroll
+        for (int i = 0; i < ROWS / ROWS_AT_ONCE; i++) {
+            int r = row + i * ROWS_AT_ONCE;
+            if constexpr (WIDTH > 1 && !ROWS_ALONG_K) {
+                Vec<float>::pack(held[i]).store(&slab[r][column]);
+            } else {
+#pragma unroll
+                for (int j = 0; j < WIDTH; j++) {
+                    (ROWS_ALONG_K ? slab[column + j][r] : slab[r][column + j]) = held[i][j];
+                }
+            }
+        }
+    }
+};
+
+// The row and the column, within the block's tile, of this thread's sums[i][j].
+__device__ int row_of(int i) {
+    int in_warp_tile = warp_id() / (BN / WN) * WM + lane_id() / 8 * 4 + i / 4 * 16 + i % 4;
+    return WARP_TILES ? in_warp_tile : threadIdx.x / (BN / TN) * TM + i;
+}
+
+__device__ int column_of(int j) {
+    int in_warp_tile = warp_id() % (BN / WN) * WN + lane_id() % 8 * 4 + j / 4 * 32 + j % 4;
+    return WARP_TILES ? in_warp_tile : threadIdx.x % (BN / TN) * TN + j;
+}
+
+// What a thread needs of the slabs for one k.
+struct Operands {
+    Vec<float> a[TM / 4], b[TN / 4];
+
+    __device__ void load(const float* A_k, const float* B_k) {
+#pragma unroll
+        for (int i = 0; i < TM; i += 4) {
+            a[i / 4] = Vec<float>::load(A_k + row_of(i));
+        }
+#pragma unroll
+        for (int j = 0; j < TN; j += 4) {
+            b[j / 4] = Vec<float>::load(B_k + column_of(j));
+        }
+    }
+
+    __device__ void multiply_into(float (&sums)[TM][TN]) const {
+#pragma unroll
+        for (int i = 0; i < TM; i++) {
+#pragma unroll
+            for (int jj = 0; jj < TN; jj++) {
+                int j = ZIGZAG && i % 2 ? TN - 1 - jj : jj;
+                sums[i][j] += a[i / 4][i % 4] * b[j / 4][j % 4];
+            }
+        }
+    }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
+register_tiles(const T* a, const T* b, const T* __restrict__ bias, OUT* c, Problem p) {
+    // Two slabs of each: one is filled while the other is read, so a slab costs one barrier and not two.
+    __shared__ __align__(16) float A[2][BK][BM + PAD], B[2][BK][BN + PAD];
+    auto [m, n] = tile_corner<BM, BN>(p);
+    Courier<BM, true> for_a(a, p.lda, m, p.M);
+    Courier<BN, TRANSPOSED> for_b(b, p.ldb, n, p.N);
+    for_a.fetch(p.K);
+    for_b.fetch(p.K);
+    for_a.deliver(A[0]);
+    for_b.deliver(B[0]);
+    __syncthreads();  // the first slabs are whole
+
+    float sums[TM][TN] = {};
+    Operands operands[2];  // likewise: those of k + 1 are loaded while those of k are multiplied
+    operands[0].load(A[0][0], B[0][0]);
+    int slab = 0;
+    for (int k_left = p.K; k_left > 0; k_left -= BK) {
+#pragma unroll
+        for (int k = 0; k < BK; k++) {
+            if (k == (PREFETCH ? 0 : BK - 1)) {
+                for_a.fetch(k_left - BK);
+                for_b.fetch(k_left - BK);
+            }
+            if (k == BK - 1) {
+                slab ^= 1;
+                for_a.deliver(A[slab]);
+                for_b.deliver(B[slab]);
+                __syncthreads();  // the next slabs are whole, and all warps have read the last of these
+            }
+            operands[(k + 1) % 2].load(A[slab][(k + 1) % BK], B[slab][(k + 1) % BK]);
+            operands[k % 2].multiply_into(sums);
+        }
+    }
+
+#pragma unroll
+    for (int i = 0; i < TM; i++) {
+#pragma unroll
+        for (int j = 0; j < TN; j += STORE_WIDTH) {
+            store_sums<STORE_WIDTH>(c, bias, p, m + row_of(i), n + column_of(j), &sums[i][j]);
+        }
+    }
+}
+""",
+    uses=[PROBLEM],
+)
+
+# BM, BN, BK, TM, TN, largest first. A small tile has less arithmetic to hide a load behind, so its slab is deeper.
+FP32_TILES = [(128, 128, 8, 8, 8), (64, 64, 16, 4, 8), (32, 32, 32, 4, 4)]
+
+
+def choose_tile(g: Gemm, tiles: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    """The first that gives nearly every SM a block, and is not mostly below the last row. Else the last."""
+    M, enough = g.sizes[0], 0.9 * card_of(g.a.device).sm_count
+    return next((t for t in tiles if t[0] < 2 * M and count_tiles(g, *t[:2]) >= enough), tiles[-1])
+
+
+def store_width(g: Gemm) -> int:
+    """A vector if every row of C starts on a 16-byte boundary, else one element."""
+    per_vector = 16 // g.out_dtype.itemsize
+    return 1 if g.sizes[1] % per_vector else per_vector
+
+
+def register_tiles(g: Gemm, warp_tiles: bool = True, prefetch: bool = True, tile=None, zig=0, mb=1) -> Tensor:
+    BM, BN, BK, TM, TN = tile or choose_tile(g, FP32_TILES)
+    vectors = warp_tiles and g.a.dtype == torch.float32
+    return launch(
+        REGISTER_TILES,
+        g,
+        count_tiles(g, BM, BN),
+        BM // TM * (BN // TN),
+        BM=BM,
+        BN=BN,
+        BK=BK,
+        TM=TM,
+        TN=TN,
+        WIDTH=4 if vectors and g.aligned else 1,
+        STORE_WIDTH=store_width(g) if vectors else 1,
+        WARP_TILES=warp_tiles,
+        PREFETCH=prefetch,
+        ZIGZAG=zig,
+        MIN_BLOCKS=mb,
+    )
+
+
+# ---- Rungs 6, 7 and 8: tensor cores, swizzled, pipelined ----------------------------------------------------
+# Rung 6. For 16-bit inputs, one mma does the work of 64 warp-wide multiply-adds. The tiling stays; a warp's tile
+# is now made of the 16 x 8 fragments that common/cuda/tensor_core.cuh draws. Slabs keep the layout that they have
+# in global memory, because ldmatrix can transpose, and so they can be copied by cp.async.
+#
+# Rung 7 (SWIZZLED). ldmatrix reads the same 16-byte chunk of 8 rows. Rows are a multiple of 128 bytes long, so
+# those chunks lie in the same 4 banks. Storing chunk c of row r at place c ^ (r & 7) spreads them over all 32.
+#
+# Rung 8 (PIPELINED). Tensor cores finish a slab sooner than memory delivers one. Keep a ring of STAGES slabs, and
+# start each copy STAGES - 1 slabs early, a part at every step so that the copies never crowd out the mmas:
+#
+#      stage 0    | multiply 0 | copy 3     | in flight  | multiply 3 |
+#      stage 1    | in flight  | multiply 1 | copy 4     | in flight  |        | is a wait and a barrier
+#      stage 2    | copy 2     | in flight  | multiply 2 | copy 5     |
+
+MMA_TILE = Snippet(
+    r"""
+constexpr int THREADS = BM / WM * (BN / WN) * WARP_SIZE;
+constexpr int CHUNK = 8;                // elements in 16 bytes
+constexpr int STEPS = BK / 16;          // an mma takes 16 of k
+constexpr int STAGE = (BM + BN) * BK;   // elements: a slab of A, then one of B
+using Sums = float[WM / 16][WN / 8][4];
+
+// The first row and column of this warp's part of the tile.
+__device__ int warp_row() {
+    return warp_id() / (BN / WN) * WM;
+}
+
+__device__ int warp_column() {
+    return warp_id() % (BN / WN) * WN;
+}
+
+template <int ROWS, int COLUMNS>
+struct Slab {
+    static constexpr int CHUNKS = COLUMNS / CHUNK;  // in a row
+    static constexpr int ROWS_AT_ONCE = THREADS / CHUNKS;
+    static constexpr int COPIES = ROWS / ROWS_AT_ONCE;  // for each thread
+    static_assert(ROWS_AT_ONCE % 8 == 0 && COPIES > 0, "copies step by whole periods of the swizzle");
+    T* data;
+
+    __device__ T* chunk_at(int row, int chunk) const {
+        return data + row * COLUMNS + (SWIZZLED ? chunk ^ (row & 7) : chunk) * CHUNK;
+    }
+
+    // Where this thread's i-th copy lands.
+    __device__ T* own_chunk(int i) const {
+        return chunk_at(threadIdx.x / CHUNKS, threadIdx.x % CHUNKS) + i * ROWS_AT_ONCE * COLUMNS;
+    }
+
+    // Starts the copies that are due at `step`. Zeros fill what lies past `rows` and `columns`.
+    __device__ void copy(const T* from, i64 stride, int rows, int columns, int step) const {
+        int row = threadIdx.x / CHUNKS;
+        int column = threadIdx.x % CHUNKS * CHUNK;
+        int rows_left = column < columns ? rows - row : 0;
+        from += row * stride + column;
+#pragma unroll
+        for (int i = 0; i < COPIES; i++) {
+            if (step == (PIPELINED ? i * SPREAD / COPIES : STEPS - 1)) {
+                cp_async(own_chunk(i), from + i * ROWS_AT_ONCE * stride, i * ROWS_AT_ONCE < rows_left);
+            }
+        }
+    }
+
+    // The address that this lane gives ldmatrix for the 16 x 16 square at (row, column). The four 8 x 8 blocks
+    // arrive as top left, bottom left, top right, bottom right; or, `across`, with the middle two swapped.
+    __device__ T* square_at(int row, int column, bool across = false) const {
+        int lower = across ? lane_id() / 16 : lane_id() / 8 % 2;
+        int right = across ? lane_id() / 8 % 2 : lane_id() / 16;
+        return chunk_at(8 * lower + lane_id() % 8, column / CHUNK + right) + row * COLUMNS;
+    }
+};
+using SlabA = Slab<BM, BK>;
+using SlabB = Slab<TRANSPOSED ? BN : BK, TRANSPOSED ? BK : BN>;
+
+// What a warp needs of the slabs for one step.
+struct Fragments {
+    u32 a[WM / 16][4], b[WN / 16][4];
+
+    __device__ void load(T* stage, int step) {
+        SlabA A{stage};
+        SlabB B{stage + BM * BK};
+#pragma unroll
+        for (int i = 0; i < WM / 16; i++) {
+            ldmatrix(a[i], A.square_at(warp_row() + 16 * i, 16 * step));
+        }
+#pragma unroll
+        for (int j = 0; j < WN / 16; j++) {
+            if (TRANSPOSED) {
+                ldmatrix(b[j], B.square_at(warp_column() + 16 * j, 16 * step, true));
+            } else {
+                ldmatrix_transposed(b[j], B.square_at(16 * step, warp_column() + 16 * j));
+            }
+        }
+    }
+
+    __device__ void multiply_into(Sums& sums) const {
+#pragma unroll
+        for (int i = 0; i < WM / 16; i++) {
+#pragma unroll
+            for (int jj = 0; jj < WN / 8; jj++) {
+                int j = ZIGZAG && i % 2 ? WN / 8 - 1 - jj : jj;
+                mma<T>(sums[i][j], a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
+            }
+        }
+    }
+};
+
+// sums += the tile of A B at (m, n). When a thread's copies of the slab at k have landed, and before any other
+// thread reads them, it calls landed(slab of A, k): recipe 07 normalises A there.
+template <class Landed>
+__device__ void multiply_tile(Sums& sums, T* ring, const T* a, const T* b, const Problem& p, int m, int n,
+                              Landed landed) {
+    auto copy = [&](int stage, int k, int step) {
+        SlabA A{ring + stage * STAGE};
+        SlabB B{ring + stage * STAGE + BM * BK};
+        A.copy(a + m * p.lda + k, p.lda, p.M - m, p.K - k, step);
+        if (TRANSPOSED) {
+            B.copy(b + n * p.ldb + k, p.ldb, p.N - n, p.K - k, step);
+        } else {
+            B.copy(b + k * p.ldb + n, p.ldb, p.K - k, p.N - n, step);
+        }
+        if (step == STEPS - 1) {
+            cp_async_commit();
+        }
+    };
+    auto await = [&](int stage, int k) {
+        cp_async_wait<STAGES - 2>();
+        landed(SlabA{ring + stage * STAGE}, k);
+        __syncthreads();  // this stage is whole, and all warps have read the last of the one before
+    };
+
+    for (int stage = 0; stage < STAGES - 1; stage++) {
+#pragma unroll
+        for (int step = 0; step < STEPS; step++) {
+            copy(stage, stage * BK, step);
+        }
+    }
+    await(0, 0);
+    Fragments fragments[2];  // those of the next step are loaded while these are multiplied
+    fragments[0].load(ring, 0);
+    int reading = 0;
+    int filling = STAGES - 1;
+    for (int k = 0; k < p.K; k += BK) {
+#pragma unroll
+        for (int step = 0; step < STEPS; step++) {
+            copy(filling, k + (STAGES - 1) * BK, step);
+            if (step == STEPS - 1) {
+                filling = reading;
+                reading = reading == STAGES - 1 ? 0 : reading + 1;
+                await(reading, k + BK);
+            }
+            fragments[(step + 1) % 2].load(ring + reading * STAGE, (step + 1) % STEPS);
+            fragments[step % 2].multiply_into(sums);
+        }
+    }
+    cp_async_wait<0>();
+    __syncthreads();  // no copy is under way and no warp is reading: the ring is free
+}
+
+// A lane holds C in scattered pairs. Each warp passes 16 rows at a time through shared memory, and stores them
+// with neighbouring lanes on neighbouring addresses, whether or not N is odd.
+__device__ void store_tile(const Sums& sums, T* ring, const T* bias, OUT* c, const Problem& p, int m, int n) {
+    constexpr int PITCH = WN + 8;
+    float* staged = reinterpret_cast<float*>(ring) + warp_id() * 16 * PITCH;
+#pragma unroll
+    for (int i = 0; i < WM / 16; i++) {
+#pragma unroll
+        for (int j = 0; j < WN / 8; j++) {
+            float* upper = staged + lane_id() / 4 * PITCH + 8 * j + lane_id() % 4 * 2;
+            *reinterpret_cast<float2*>(upper) = make_float2(sums[i][j][0], sums[i][j][1]);
+            *reinterpret_cast<float2*>(upper + 8 * PITCH) = make_float2(sums[i][j][2], sums[i][j][3]);
+        }
+        __syncwarp();  // the 16 rows are whole
+#pragma unroll 8
+        for (int first = 0; first < 16 * WN; first += WARP_SIZE * STORE_WIDTH) {
+            int row = (first + lane_id() * STORE_WIDTH) / WN;
+            int column = (first + lane_id() * STORE_WIDTH) % WN;
+            const float* from = static_cast<float*>(
+                __builtin_assume_aligned(staged + row * PITCH + column, STORE_WIDTH > 1 ? 16 : 4));
+            store_sums<STORE_WIDTH>(c, bias, p, m + warp_row() + 16 * i + row, n + warp_column() + column, from);
+        }
+        __syncwarp();  // all lanes have read them
+    }
+}
+""",
+    uses=[PROBLEM],
+)
+
+TENSOR_CORES = Kernel(
+    r"""
+extern "C" __global__ void __launch_bounds__(THREADS)
+tensor_cores(const T* a, const T* b, const T* __restrict__ bias, OUT* c, Problem p) {
+    extern __shared__ __align__(128) T ring[];
+    auto [m, n] = tile_corner<BM, BN>(p);
+    Sums sums = {};
+    multiply_tile(sums, ring, a, b, p, m, n, [](SlabA, int) {});
+    store_tile(sums, ring, bias, c, p, m, n);
+}
+""",
+    uses=[MMA_TILE],
+)
+
+# BM, BN, BK, WM, WN and stages, largest first.
+MMA_TILES = [(128, 128, 64, 64, 64, 3), (64, 128, 64, 32, 64, 4), (64, 64, 64, 32, 32, 4), (32, 64, 64, 16, 32, 6)]
+
+
+def why_not_tensor_cores(g: Gemm) -> str | None:
+    if not card_of(g.a.device).has_tensor_cores(g.a.dtype):
+        return f"no tensor cores for {g.a.dtype} here"
+    return None if g.aligned else "needs rows aligned to 16 bytes"
+
+
+def plan_mma(
+    g: Gemm, swizzled: bool = True, pipelined: bool = True, tile=None, zig=0, spread=4
+) -> tuple[int, int, int, dict[str, int]]:
+    """The blocks, threads, bytes of shared memory and defines of a kernel made from MMA_TILE."""
+    if reason := why_not_tensor_cores(g):
+        raise Unsupported(reason)
+    BM, BN, BK, WM, WN, stages = tile or choose_tile(g, MMA_TILES)
+    stage_bytes = (BM + BN) * BK * g.a.element_size()
+    stages = min(stages, card_of(g.a.device).shared_limit // stage_bytes) if pipelined else 2
+    defines = {"BM": BM, "BN": BN, "BK": BK, "WM": WM, "WN": WN, "STAGES": stages}
+    defines |= {"STORE_WIDTH": store_width(g), "SWIZZLED": swizzled, "PIPELINED": pipelined}
+    defines |= {"ZIGZAG": zig, "SPREAD": spread}
+    return count_tiles(g, BM, BN), 32 * (BM // WM) * (BN // WN), stages * stage_bytes, defines
+
+
+def tensor_cores(g: Gemm, swizzled: bool = True, pipelined: bool = True, **knobs) -> Tensor:
+    blocks, threads, shared, defines = plan_mma(g, swizzled, pipelined, **knobs)
+    return launch(TENSOR_CORES, g, blocks, threads, shared, **defines)
+
+
+# ---- Rungs 9 and 10: a few rows -----------------------------------------------------------------------------
+# A decoding model multiplies 1 to 16 rows by a large weight. No number of B is needed twice in a block, so shared
+# memory is a detour, and tiles of C are too few to keep enough loads in flight. Instead a block takes only a few
+# rows of B [N, K], its warps split K, and B goes straight to registers, many loads at a time.
+#
+# Rung 9 multiplies with ordinary instructions. Its arithmetic grows with the rows, and soon outlasts the loads.
+#
+# Rung 10 feeds the same 16-byte loads to mma. A fragment wants a lane to hold k = 0, 1, 8, 9, and the lane has
+# loaded k = 0 to 7. But a dot product may take its terms in any order, as long as A and B agree on it.
+
+FEW_ROWS = Snippet(
+    r"""
+constexpr int CHUNK = Vec<T>::SIZE;
+
+// 16 bytes at (row, k) of a matrix with `rows` rows of K, or zeros if that is outside it.
+template <int HINT = 0>
+__device__ Vec<T> chunk_or_zeros(const T* matrix, i64 stride, int row, int rows, int k, int K) {
+    const T* at = matrix + row * stride + k;
+    Vec<T> v = {};
+    if (row < rows && k < K) {
+        if constexpr (HINT == 0) v = Vec<T>::load(at);
+        if constexpr (HINT == 1) asm("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3]) : "l"(at));
+        if constexpr (HINT == 2) asm("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3]) : "l"(at));
+        if constexpr (HINT == 3) asm("ld.global.cs.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3]) : "l"(at));
+    }
+    return v;
+}
+
+// Adds up the warps' sums over their shares of K, and stores the tile at (m, n).
+__device__ void store_total(float (&shares)[WARPS][BM][BN], const T* bias, OUT* c, const Problem& p, int m, int n) {
+    __syncthreads();  // every warp has written its share
+    for (int at = threadIdx.x; at < BM * BN; at += WARPS * WARP_SIZE) {
+        float total = 0.0f;
+#pragma unroll
+        for (int warp = 0; warp < WARPS; warp++) {
+            total += shares[warp][at / BN][at % BN];
+        }
+        store_sums<1>(c, bias, p, m + at / BN, n + at % BN, &total);
+    }
+}
+""",
+    uses=[PROBLEM],
+)
+
+GEMV = Kernel(
+    r"""
+extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE)
+gemv(const T* __restrict__ a, const T* __restrict__ b, const T* bias, OUT* c, Problem p) {
+    constexpr int SWEEP = WARPS * WARP_SIZE * CHUNK;  // how much of a row the block takes with one load a thread
+    __shared__ float shares[WARPS][BM][BN];
+    auto [m, n] = tile_corner<BM, BN>(p);
+    float sums[BM][BN] = {};
+    for (int k = threadIdx.x * CHUNK; k < p.K; k += DEPTH * SWEEP) {
+        Vec<T> B[DEPTH][BN];  // all requested before the first is used
+#pragma unroll
+        for (int d = 0; d < DEPTH; d++) {
+#pragma unroll
+            for (int j = 0; j < BN; j++) {
+                B[d][j] = chunk_or_zeros<LOAD>(b, p.ldb, n + j, p.N, k + d * SWEEP, p.K);
+            }
+        }
+#pragma unroll
+        for (int d = 0; d < DEPTH; d++) {
+#pragma unroll
+            for (int i = 0; i < BM; i++) {
+                Vec<T> A = chunk_or_zeros(a, p.lda, m + i, p.M, k + d * SWEEP, p.K);
+#pragma unroll
+                for (int j = 0; j < BN; j++) {
+#pragma unroll
+                    for (int e = 0; e < CHUNK; e++) {
+                        sums[i][j] += A[e] * B[d][j][e];
+                    }
+                }
+            }
+        }
+    }
+#pragma unroll
+    for (int at = 0; at < BM * BN; at++) {
+        float share = warp_sum(sums[at / BN][at % BN]);
+        if (lane_id() == 0) {
+            shares[warp_id()][at / BN][at % BN] = share;
+        }
+    }
+    store_total(shares, bias, c, p, m, n);
+}
+""",
+    uses=[FEW_ROWS],
+)
+
+GEMV_MMA = Kernel(
+    r"""
+extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE)
+gemv_mma(const T* __restrict__ a, const T* __restrict__ b, const T* bias, OUT* c, Problem p) {
+    constexpr int SWEEP = 4 * CHUNK;  // four lanes share a row
+    __shared__ float shares[WARPS][BM][BN];
+    auto [m, n] = tile_corner<BM, BN>(p);
+    int row = lane_id() / 4;
+    float sums[BN / 8][4] = {};
+    for (int first = warp_id() * DEPTH * SWEEP; first < p.K; first += WARPS * DEPTH * SWEEP) {
+        int k = first + lane_id() % 4 * CHUNK;
+        Vec<T> B[DEPTH][BN / 8], upper[DEPTH], lower[DEPTH];
+#pragma unroll
+        for (int d = 0; d < DEPTH; d++) {
+#pragma unroll
+            for (int j = 0; j < BN / 8; j++) {
+                B[d][j] = chunk_or_zeros<LOAD>(b, p.ldb, n + 8 * j + row, p.N, k + d * SWEEP, p.K);
+            }
+            upper[d] = chunk_or_zeros(a, p.lda, m + row, p.M, k + d * SWEEP, p.K);
+            lower[d] = chunk_or_zeros(a, p.lda, m + row + 8, p.M, k + d * SWEEP, p.K);
+        }
+#pragma unroll
+        for (int d = 0; d < DEPTH; d++) {
+#pragma unroll
+            for (int w = 0; w < 4; w += 2) {
+                u32 A[4] = {upper[d].word[w], lower[d].word[w], upper[d].word[w + 1], lower[d].word[w + 1]};
+#pragma unroll
+                for (int j = 0; j < BN / 8; j++) {
+                    mma<T>(sums[j], A, B[d][j].word[w], B[d][j].word[w + 1]);
+                }
+            }
+        }
+    }
+#pragma unroll
+    for (int j = 0; j < BN / 8; j++) {
+#pragma unroll
+        for (int x = 0; x < 4; x++) {
+            shares[warp_id()][row + x / 2 * 8][8 * j + lane_id() % 4 * 2 + x % 2] = sums[j][x];
+        }
+    }
+    store_total(shares, bias, c, p, m, n);
+}
+""",
+    uses=[FEW_ROWS],
+)
+
+FEW = 16  # rows
+
+
+def why_not_gemv(g: Gemm) -> str | None:
+    return None if g.transposed and g.aligned else "needs B as [N, K], in rows aligned to 16 bytes"
+
+
+def gemv(g: Gemm, tile=None, load=0) -> Tensor:
+    if reason := why_not_gemv(g):
+        raise Unsupported(reason)
+    M, _, K = g.sizes
+    BM = 1 if M == 1 else 4 if M <= 4 else 8
+    BM, BN, warps, depth = tile or (BM, 4, 4 if K > 1024 else 1, 2)
+    return launch(GEMV, g, count_tiles(g, BM, BN), 32 * warps, BM=BM, BN=BN, WARPS=warps, DEPTH=depth, LOAD=load)
+
+
+def gemv_mma(g: Gemm, tile=None, load=0) -> Tensor:
+    if reason := why_not_gemv(g) or why_not_tensor_cores(g):
+        raise Unsupported(reason)
+    BN, warps, depth = tile or (16, 4, 4)
+    return launch(GEMV_MMA, g, count_tiles(g, 16, BN), 32 * warps, BM=16, BN=BN, WARPS=warps, DEPTH=depth, LOAD=load)
+
+
+# ---- The recipe's functions ---------------------------------------------------------------------------------
+
+
+def best_rung(g: Gemm) -> Callable[[Gemm], Tensor]:
+    M = g.sizes[0]
+    if M <= FEW and not why_not_gemv(g):
+        return gemv if M == 1 or why_not_tensor_cores(g) else gemv_mma
+    return register_tiles if why_not_tensor_cores(g) else tensor_cores
+
+
+def arrange(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Gemm:
+    """Takes any views a [..., K] and b [K, N]. B is copied only if it is dense, or aligned, in neither layout."""
+    transposed = b.stride(0) == 1 or b.stride(1) != 1
+    rows = dense_rows(a.reshape(math.prod(a.shape[:-1]), a.shape[-1]))
+    bias = None if bias is None else dense(bias)
+    return Gemm(rows, dense_rows(b.T if transposed else b), transposed, bias, out_dtype)
+
+
+def check_matmul(a: Tensor, b: Tensor) -> Gemm:
+    check_floats(a=a, b=b)
+    check_shapes(a=(a, "M K"), b=(b, "K N"))
+    return arrange(a, b, None, a.dtype)
+
+
+def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None = None) -> Gemm:
+    check_floats(x=x, weight=weight)
+    check_shapes(x=(x, "... K"), weight=(weight, "N K"))
+    if bias is not None:
+        check_floats(x=x, bias=bias)
+        check_shapes(weight=(weight, "N K"), bias=(bias, "N"))
+    if out_dtype not in (None, x.dtype, torch.float32):
+        raise TypeError(f"out_dtype must be x's {x.dtype} or torch.float32, not {out_dtype!r}")
+    return arrange(x, weight.T, bias, out_dtype or x.dtype)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """kc.matmul: checks the arguments and calls the best rung that takes them."""
+    g = check_matmul(a, b)
+    return best_rung(g)(g)
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out_dtype: torch.dtype | None = None
+) -> Tensor:
+    """kc.linear. With out_dtype=torch.float32, the sums of 16-bit inputs come back unrounded."""
+    g = check_linear(x, weight, bias, out_dtype)
+    return best_rung(g)(g).view(*x.shape[:-1], len(weight))
+
+
+# ---- Peers, cases, and the run ------------------------------------------------------------------------------
+
+
+def inputs(
+    dtype: torch.dtype,
+    device: torch.device,
+    M: int,
+    N: int,
+    K: int,
+    transposed: bool = False,
+    bias: bool = False,
+) -> tuple[Gemm]:
+    a = torch.randn(M, K, dtype=dtype, device=device)
+    b = torch.empty((N, K) if transposed else (K, N), dtype=dtype, device=device).normal_(std=max(K, 1) ** -0.5)
+    return (Gemm(a, b, bool(transposed), torch.randn(N, dtype=dtype, device=device) if bias else None, dtype),)
+
+
+def flops(g: Gemm) -> Work:
+    return Work(2 * math.prod(g.sizes), "TFLOP/s")
+
+
+def traffic(g: Gemm) -> Work:
+    M, N, _ = g.sizes
+    return Work(g.a.nbytes + g.b.nbytes + M * N * g.out_dtype.itemsize, "GB/s")
+
+
+def cublas(g: Gemm) -> Callable[[], Tensor]:
+    torch.set_float32_matmul_precision("highest")  # no TF32
+    return partial(torch.nn.functional.linear, g.a, g.b if g.transposed else g.b.T, g.bias)
+
+
+def cubes(dtype: torch.dtype, *sides: int, transposed: bool = False) -> list[Case]:
+    return [Case(dtype, M=side, N=side, K=side, transposed=transposed) for side in sides]
+
+
+def layers(dtype: torch.dtype, *sizes: tuple[int, int, int]) -> list[Case]:
+    return [Case(dtype, M=M, N=N, K=K, transposed=True) for M, N, K in sizes]
+
+
+ladder = partial(Ladder, inputs=inputs, verifier=close_to(reference), peers=[Peer("cuBLAS", cublas)])
+
+FP32 = ladder(
+    name="fp32",
+    work=flops,
+    rungs=[
+        Rung("naive", "a thread an element", naive),
+        Rung("shared", "tiles in shared memory", shared_tiles),
+        Rung("registers", "many sums a thread", partial(register_tiles, warp_tiles=False, prefetch=False)),
+        Rung("warps", "warp tiles, 16-byte loads", partial(register_tiles, prefetch=False)),
+        Rung("prefetch", "load while multiplying", register_tiles),
+    ],
+    checks=[
+        Case(torch.float32, M=35, N=79, K=19, bias=True),
+        Case(torch.float32, M=70, N=36, K=44, transposed=True, bias=True),
+    ],
+    counted=[Case(torch.float32, M=128, N=128, K=64)],
+    timed=cubes(torch.float32, 512, 1024),
+    full=cubes(torch.float32, 512, 1024, 4096),
+)
+HALF = ladder(
+    name="16-bit",
+    work=flops,
+    rungs=[
+        Rung("mma", "tensor cores", partial(tensor_cores, swizzled=False, pipelined=False)),
+        Rung("swizzled", "no bank conflicts", partial(tensor_cores, pipelined=False)),
+        Rung("pipelined", "a ring of slabs in flight", tensor_cores),
+    ],
+    checks=[
+        Case(torch.float16, M=35, N=79, K=456, transposed=True, bias=True),
+        Case(torch.bfloat16, M=70, N=40, K=72),
+    ],
+    counted=[Case(torch.float16, M=128, N=128, K=256)],
+    timed=cubes(torch.float16, 512, 1024, 2048),
+    full=[
+        *cubes(torch.bfloat16, 512, 1024, 4096),
+        *cubes(torch.bfloat16, 4096, transposed=True),
+        *cubes(torch.float16, 4096),
+    ],
+)
+SKINNY = ladder(
+    name="a few rows",
+    work=traffic,
+    rungs=[
+        Rung("tiles", "the pipelined rung, for contrast", tensor_cores),
+        Rung("gemv", "stream B, split K", gemv),
+        Rung("gemv-mma", "stream B into tensor cores", gemv_mma),
+    ],
+    checks=[
+        Case(torch.float16, M=1, N=37, K=1096, transposed=True, bias=True),
+        Case(torch.bfloat16, M=11, N=19, K=40, transposed=True),
+        Case(torch.float32, M=3, N=9, K=132, transposed=True, bias=True),
+    ],
+    counted=layers(torch.float16, (8, 128, 1024)),
+    timed=layers(torch.float16, (1, 4096, 4096), (16, 4096, 4096)),
+    full=layers(
+        torch.float16, (1, 3072, 768), (1, 50257, 768), (1, 14336, 4096), (4, 14336, 4096), (16, 14336, 4096)
+    ),
+)
+RECIPE = Recipe([FP32, HALF, SKINNY])
+
+if __name__ == "__main__":
+    main(RECIPE)
