@@ -5,6 +5,7 @@ decode     an instruction -> a closure       access, async_copy    loads, stores
 flow       basic blocks and their order      warp, tensor          barriers, shuffles; ldmatrix, mma
 schedule   which threads run next            memory, races         address spaces and their checks
 machine    the state of a batch of blocks    counters, faults      what a run reports
+addresses  one access by many threads        floats                formats and rounding
 """
 
 # Importing a family of instructions registers it with the decoder.

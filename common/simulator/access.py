@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from . import floats
+from .addresses import Pointer
 from .decode import DTYPES, Op, Step, instruction
 from .machine import Array, Machine, compress, first, interleave, select
 from .memory import LOCAL_WINDOW, SHARED_WINDOW, WINDOW_BITS, Place, cell_type
@@ -29,24 +30,24 @@ def state_space(op: Op, width: int) -> str:
     return space
 
 
-def load(m: Machine, space: str, threads: Array, address: Array, width: int) -> Array:
+def load(m: Machine, space: str, threads: Array, pointer: Pointer, width: int) -> Array:
     """The `width` bytes at each thread's address, as one cell."""
-    place, *others = m.memory.locate(space, threads, address, width, "reads")
+    place, *others = m.memory.locate(space, threads, pointer, width, "reads")
     value = place.cells.take(place.indices)
     for place in others:
-        value = select(place.threads, place.cells.take(place.indices), value)
+        value = select(place.access.threads, place.cells.take(place.indices), value)
     return value
 
 
-def store(m: Machine, space: str, threads: Array, address: Array, value: Array, verb: str = "writes") -> None:
+def store(m: Machine, places: list[Place], value: Array) -> None:
     m.changes += 1
-    for place in m.memory.locate(space, threads, address, value.itemsize, verb):
-        index, values = compress(place.threads, place.indices, value)
+    for place in places:
+        index, values = compress(place.access.threads, place.indices, value)
         place.cells[index] = values
         if place.cells.base is m.memory.shared_data and place.cells.take(index).tobytes() != values.tobytes():
             raise m.fault(
                 "shared-memory race",
-                first(place.threads & (place.cells.take(place.indices) != value)),
+                first(place.access.threads & (place.cells.take(place.indices) != value)),
                 "it and another thread write different values to the same bytes of shared memory on this "
                 "line, and on a GPU either may win. Give each thread its own element, or use an atomic.",
             )
@@ -56,7 +57,7 @@ def store(m: Machine, space: str, threads: Array, address: Array, value: Array, 
 def ld(op: Op) -> Step:
     op.take("v2", "v4", "v8")
     type = op.type()
-    dtype, writes, address = DTYPES[type], op.writers(op.operands[0], type), op.address(op.operands[1])
+    dtype, writes, address = DTYPES[type], op.writers(op.operands[0], type), op.pointer(op.operands[1])
     width = dtype.itemsize * len(writes)
     space = state_space(op, width)
 
@@ -72,13 +73,14 @@ def ld(op: Op) -> Step:
 def st(op: Op) -> Step:
     op.take("v2", "v4", "v8")
     type = op.type()
-    address, reads = op.address(op.operands[0]), op.readers(op.operands[1], type)
+    address, reads = op.pointer(op.operands[0]), op.readers(op.operands[1], type)
     width = DTYPES[type].itemsize * len(reads)
     space = state_space(op, width)
 
     def step(m: Machine) -> None:
         elements = interleave([read(m.registers) for read in reads])
-        store(m, space, m.active, address(m.registers), elements.view(cell_type(width))[:, :, 0])
+        places = m.memory.locate(space, m.active, address(m.registers), width, "writes")
+        store(m, places, elements.view(cell_type(width))[:, :, 0])
 
     return step
 
@@ -108,29 +110,28 @@ def atom(op: Op) -> Step:
     space = state_space(op, dtype.itemsize)
     op.polls = space in ("global", "generic")
     result, pointer, *rest = op.operands if op.opcode == "atom" else ["_", *op.operands]
-    write, address = op.writer(result, type), op.address(pointer)
+    write, address = op.writer(result, type), op.pointer(pointer)
     reads = [op.reader(operand, type) for operand in rest[: 2 if name == "cas" else 1]]
 
     def step(m: Machine) -> None:
         result = np.zeros((m.blocks, m.threads), dtype)
         wanted = not set(op.writes) <= set(op.last_uses)
         for place in m.memory.locate(space, m.active, address(m.registers), dtype.itemsize, "updates"):
-            threads = np.broadcast_to(place.threads, result.shape)
+            threads = np.broadcast_to(place.access.threads, result.shape)
             index, *operands = compress(threads, place.indices, *(read(m.registers) for read in reads))
             before = place.cells[index]
             if isinstance(function, np.ufunc) and not wanted:
                 function.at(place.cells.view(dtype), index, *operands)
             else:
-                result[threads] = _in_turn(function, Place(threads, place.cells.view(dtype), index), operands)
+                result[threads] = _in_turn(function, place.cells.view(dtype), index, operands)
             m.changes += bool((before != place.cells[index]).any())
         write(m.registers, result)
 
     return step
 
 
-def _in_turn(function: Callable[..., Array], place: Place, operands: list[Array]) -> Array:
+def _in_turn(function: Callable[..., Array], cells: Array, index: Array, operands: list[Array]) -> Array:
     """Applies an atomic for each index, and returns the values that the threads found there."""
-    _, cells, index = place
     order = index.argsort(kind="stable")
     head = index[order].searchsorted(index[order])  # where each thread's queue begins in `order`
     found = np.empty(len(index), cells.dtype)

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from .access import CACHE_HINTS, load, store
+from .addresses import Access, Pointer
 from .decode import Op, Step, instruction
 from .machine import Array, Machine, simplify
 from .memory import cell_type
-from .races import Access
 
 
 @dataclass
@@ -34,7 +34,7 @@ def cp_async(op: Op) -> Step:
     op.require("global")
     operands = op.operands[:-1] if op.take("L2::cache_hint") else op.operands
     op.ignore(*CACHE_HINTS)
-    destination, source = op.address(operands[0]), op.address(operands[1])
+    destination, source = op.pointer(operands[0]), op.pointer(operands[1])
     width = op.shared_width = int(operands[2], 0)
     last = op.source.scope.registers.get(operands[-1])
     skips = last is not None and last.type == "pred"  # in place of a size, a predicate may say "all zeros"
@@ -42,29 +42,30 @@ def cp_async(op: Op) -> Step:
 
     def step(m: Machine) -> None:
         size = ~read_size(m.registers) * width if skips else read_size(m.registers)
-        address = destination(m.registers)
-        store(m, "shared", m.active, address, _fetch(m, source(m.registers), size, width), "fills")
-        landing = Access("writes", m.active, address, width, address.min(), address.max() + width, m.where)
-        _copies(m).in_flight.append((_copies(m).committed, landing))
+        data = _fetch(m, source(m.registers), size, width)
+        places = m.memory.locate("shared", m.active, destination(m.registers), width, "fills")
+        store(m, places, data)
+        _copies(m).in_flight.append((_copies(m).committed, places[0].access._replace(verb="writes")))
 
     return step
 
 
-def _fetch(m: Machine, address: Array, size: Array, width: int) -> Array:
+def _fetch(m: Machine, pointer: Pointer, size: Array, width: int) -> Array:
     """The first `size` bytes at each address, padded with zeros. The rest may lie out of bounds."""
     whole, partial = m.active & (size >= width), m.active & (size > 0) & (size < width)
     value = np.zeros((1, 1), cell_type(width))
     if whole.all():
-        return load(m, "global", simplify(whole), address, width)
+        return load(m, "global", m.active, pointer, width)
     if whole.any():
-        value = np.where(whole, load(m, "global", whole, address, width), value)
+        value = np.where(whole, load(m, "global", whole, pointer, width), value)
     if partial.any():
-        m.memory.check_alignment("global", partial, address, width, "reads")
+        register, offset = pointer
+        m.memory.check_alignment("global", partial, register.view(np.int64) + offset, width, "reads")
         data = np.broadcast_to(value, (m.blocks, m.threads)).copy()[:, :, None].view(np.uint8)
         counts, m.counts = m.counts, None  # these bytes belong to the request counted above
         for i in range(width):
             if (threads := partial & (size > i)).any():
-                np.copyto(data[:, :, i], load(m, "global", threads, address + i, 1), where=threads)
+                np.copyto(data[:, :, i], load(m, "global", threads, (register, offset + i), 1), where=threads)
         m.counts, value = counts, data.view(value.dtype)[:, :, 0]
     return value
 

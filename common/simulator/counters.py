@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from .addresses import Access
 from .decode import Op
 from .faults import Location
 from .machine import WARP, Array, Machine
-from .races import Access
 
 SECTOR_BYTES = 32  # global memory moves in aligned pieces of this size
 BANKS, BANK_BYTES = 32, 4  # in one pass ("wavefront"), each bank of shared memory serves one word

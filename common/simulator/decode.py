@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from .addresses import Pointer
 from .faults import UnsupportedInstruction
 from .machine import Array, Machine, Registers, select
 from .parse import Instruction, literal
@@ -35,9 +36,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "f64": np.dtype("f8"),
     "pred": np.dtype(bool),
 }
-SPECIAL_REGISTER = re.compile(
-    r"%(n?(tid|ctaid)\.[xyz]|laneid|warpid|lanemask_(eq|[lg][te])|dynamic_smem_size)"
-)
+SPECIAL_REGISTER = re.compile(r"%(n?(tid|ctaid)\.[xyz]|laneid|warpid|lanemask_(eq|[lg][te])|dynamic_smem_size)")
 
 
 class Op:
@@ -58,9 +57,7 @@ class Op:
         self.flops = self.tensor_flops = 0  # for each thread
 
     def unsupported(self, what: str) -> UnsupportedInstruction:
-        return UnsupportedInstruction(
-            f"{self.where}: the simulator does not know {what} `{self.source.name}`"
-        )
+        return UnsupportedInstruction(f"{self.where}: the simulator does not know {what} `{self.source.name}`")
 
     def take(self, *choices: str) -> str | None:
         """Removes and returns the first modifier that is one of `choices`."""
@@ -132,16 +129,16 @@ class Op:
     def writers(self, operand: str, type: str) -> list[Writer]:
         return [self.writer(part, type) for part in operand.strip("{}").split(",")]
 
-    def address(self, operand: str) -> Reader:
-        """A reader for `[base+offset]`, as int64."""
+    def pointer(self, operand: str) -> Callable[[Registers], Pointer]:
+        """A function that fetches `[base+offset]`."""
         base, _, displacement = operand.strip("[]").partition("+")
-        offset = np.array([[int(displacement or "0", 0)]], np.int64)
-        register = self.source.scope.registers.get(base)
-        if register and DTYPES[register.type].itemsize == 4:
-            short, short_offset = self.reader(base, "s32"), offset.astype(np.int32)
-            return lambda registers: (short(registers) + short_offset).astype(np.int64)
-        read = self.reader(base, "s64")
-        return (lambda registers: read(registers) + offset) if offset.item() else read
+        offset = int(displacement or "0", 0)
+        if register := self.source.scope.registers.get(base):
+            name = register.name
+            self.reads[name] = DTYPES[register.type]
+            return lambda registers: (registers[name], offset)
+        constant = self.constant(base, DTYPES["s64"]), offset
+        return lambda registers: constant
 
     def compute(self, function: Callable[..., Array], result: str, *arguments: str) -> Step:
         """The step `operand 0 = function(operand 1, operand 2, ...)`, given the operands' types."""

@@ -66,6 +66,4 @@ def lifted(function: Callable[..., Array], type: str, rounding: str = "rn") -> C
     if type.endswith("x2"):
         single = lifted(function, type[:-2], rounding)
         return lambda *pairs: join(*(single(*side) for side in zip(*map(halves, pairs), strict=True)))
-    return lambda *values: narrow(
-        function(*(widen(v, type).astype(np.float64) for v in values)), type, rounding
-    )
+    return lambda *values: narrow(function(*(widen(v, type).astype(np.float64) for v in values)), type, rounding)

@@ -129,8 +129,19 @@ def select(mask: Array, chosen: Array, other: Array) -> Array:
 
 def compress(mask: Array, *values: Array) -> list[Array]:
     """Each value as a flat list over the threads in `mask`."""
-    mask, *spread = np.broadcast_arrays(mask, *values)
-    return [value.ravel() for value in spread] if mask.all() else [value[mask] for value in spread]
+    shape = np.broadcast(mask, *values).shape
+    if mask.all():
+        return [_spread(value, shape).ravel() for value in values]
+    mask = _spread(mask, shape)
+    return [_spread(value, shape)[mask] for value in values]
+
+
+def _spread(value: Array, shape: tuple[int, ...]) -> Array:
+    if value.shape == shape:
+        return value
+    result = np.empty(shape, value.dtype)
+    result[...] = value
+    return result
 
 
 def interleave(values: list[Array]) -> Array:

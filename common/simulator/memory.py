@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .addresses import Access, Pattern, Pointer
 from .machine import Array, Machine, first, value_of
 from .parse import Variable
-from .races import Access, SharedChecker
+from .races import SharedChecker
 
 WINDOW_BITS = 40
 SHARED_WINDOW, LOCAL_WINDOW, FIRST_BUFFER_WINDOW = 1, 2, 3
 SHARED_GAP = 128  # unowned bytes around each shared array, to catch an index that runs into its neighbour
+REMEMBERED_PATTERNS = 16
 UNSET = 0xFF  # fills fresh memory: NaN in every floating-point format
 
 
@@ -36,10 +38,13 @@ class Region(NamedTuple):
     space: str
 
 
-class Place(NamedTuple):
-    """Where an access lands: each of `threads` touches `cells[index]`. The others have a harmless index."""
+NOWHERE = Region("", np.zeros(0, np.uint8), 0, "global")
 
-    threads: Array
+
+class Place(NamedTuple):
+    """Where an access lands: its threads touch `cells[indices]`. Idle threads have harmless indices."""
+
+    access: Access
     cells: Array
     indices: Array
 
@@ -119,36 +124,41 @@ class Memory:
         self.local_data = np.full(m.blocks * m.threads * self.local_size, UNSET, np.uint8)
         arrays = [(v.name, layout.addresses[v.name], v.size or dynamic_bytes) for v in layout.shared]
         self.shared = SharedChecker(m, arrays, self.shared_size, dynamic_bytes, grain)
-        self.row = np.arange(m.blocks)[:, None]
+        self.patterns: dict[tuple[int, int], Pattern] = {}
 
-    def locate(self, space: str, threads: Array, address: Array, width: int, verb: str) -> list[Place]:
-        """Checks and counts an access of `width` bytes a thread. `verb` is reads, writes, updates or fills.
+    def locate(self, space: str, threads: Array, pointer: Pointer, width: int, verb: str) -> list[Place]:
+        """Checks and counts an access of `width` bytes a thread.
 
         There is one place for each buffer that the threads point into: nearly always a single one.
         """
-        if threads.size > 1 and address.size > 1:  # idle threads hold garbage: lend them a real address
-            address = np.where(threads, address, value_of(address, first(threads)))
-        if address.size == 1:
-            low = high = bits = int(address.item())
-        else:
-            low, high, bits = int(address.min()), int(address.max()), int(np.bitwise_or.reduce(address, None))
-        access = Access(verb, threads, address, width, low, high + width, self.m.where)
+        register, offset = pointer
+        pattern = self._pattern(register, threads)
+        low = pattern.lowest + offset
+        access = Access(verb, threads, pattern, width, low, low + pattern.extent + width, self.m.where)
         if space == "shared":
             place = self._shared
         elif space == "local":
             place = self._local
-        elif (window := low >> WINDOW_BITS) != high >> WINDOW_BITS:
-            lowest = address >> WINDOW_BITS == window
+        elif (window := low >> WINDOW_BITS) != (low + pattern.extent) >> WINDOW_BITS:
+            lowest = pattern.relative.view(np.uint64) < ((window + 1) << WINDOW_BITS) - low
             parts = threads & lowest, threads & ~lowest
-            return [place for part in parts for place in self.locate(space, part, address, width, verb)]
+            return [place for part in parts for place in self.locate(space, part, pointer, width, verb)]
         elif space == "generic" and window in (SHARED_WINDOW, LOCAL_WINDOW):
             space = "shared" if window == SHARED_WINDOW else "local"
-            return self.locate(space, threads, address - (window << WINDOW_BITS), width, verb)
+            return self.locate(space, threads, (register, offset - (window << WINDOW_BITS)), width, verb)
         else:
             place = self._global
-        if bits % width:
-            self.check_alignment(space, threads, address, width, verb)
-        return [place(access, address >> (width.bit_length() - 1))]
+        if (pattern.bits | low) % width:
+            self.check_alignment(space, threads, access.address, width, verb)
+        return [place(access)]
+
+    def _pattern(self, register: Array, threads: Array) -> Pattern:
+        """Arrays never change and a pattern keeps its two alive, so their identities make a safe key."""
+        if (key := (id(register), id(threads))) not in self.patterns:
+            if len(self.patterns) == REMEMBERED_PATTERNS:
+                del self.patterns[next(iter(self.patterns))]
+            self.patterns[key] = Pattern(register, threads)
+        return self.patterns[key]
 
     def check_alignment(self, space: str, threads: Array, address: Array, width: int, verb: str) -> None:
         if (misaligned := threads & (address % width != 0)).any():
@@ -161,30 +171,27 @@ class Memory:
                 f"{value_of(address, culprit) % width} past one. Check the pointer and the row stride.",
             )
 
-    def _global(self, access: Access, index: Array) -> Place:
-        region, width = self.regions.get(access.low >> WINDOW_BITS), access.width
-        start, end = (region.base, region.base + len(region.data)) if region else (0, 0)
-        self._check_bounds("global", access, start, end)
-        assert region is not None
+    def _global(self, access: Access) -> Place:
+        region, width = self.regions.get(access.low >> WINDOW_BITS, NOWHERE), access.width
+        self._check_bounds("global", access, region.base, region.base + len(region.data))
         if self.m.counts and region.space == "global":
             self.m.counts.add_global(self.m, access)
-        skip = -start % width
-        cells = region.data[skip : (end - start) - end % width].view(cell_type(width))
-        index -= (start + skip) // width
-        return Place(access.threads, cells, index)
+        cells = region.data[access.low - region.base : access.high - region.base].view(cell_type(width))
+        return Place(access, cells, access.pattern.indices(width))
 
-    def _shared(self, access: Access, index: Array) -> Place:
+    def _shared(self, access: Access) -> Place:
         self._check_bounds("shared", access, 0, self.shared_size)
         self.shared.check(access)
         if self.m.counts:
             self.m.counts.add_shared(self.m, access)
-        index = index + self.row * (self.shared_size // access.width)
-        return Place(access.threads, self.shared_data.view(cell_type(access.width)), index)
+        cells = self.shared_data[access.low :].view(cell_type(access.width))
+        return Place(access, cells, access.pattern.indices(access.width, self.m.blocks, self.shared_size))
 
-    def _local(self, access: Access, index: Array) -> Place:
+    def _local(self, access: Access) -> Place:
         self._check_bounds("local", access, 0, self.local_size)
-        index = index + (self.row * self.m.threads + self.m.thread) * (self.local_size // access.width)
-        return Place(access.threads, self.local_data.view(cell_type(access.width)), index)
+        indices = access.pattern.indices(access.width, self.m.blocks, self.m.threads * self.local_size)
+        cells = self.local_data[access.low :].view(cell_type(access.width))
+        return Place(access, cells, indices + self.m.thread * (self.local_size // access.width))
 
     def _check_bounds(self, space: str, access: Access, start: int, end: int) -> None:
         if access.low < start or access.high > end:

@@ -8,11 +8,11 @@ touch the same addresses with the same threads, as they mostly do, one block sta
 """
 
 import re
-from typing import NamedTuple
 
 import numpy as np
 
-from .faults import Kind, Location
+from .addresses import Access
+from .faults import Kind
 from .machine import WARP, Array, Machine, compress, first, value_of
 
 READY, UNWRITTEN, IN_FLIGHT, UNOWNED = range(4)  # the state of a cell
@@ -25,16 +25,6 @@ CONFLICTS = {
 PAST_TENSE = {"reads": "read", "writes": "wrote", "updates": "atomically updated"}
 
 
-class Access(NamedTuple):
-    verb: str
-    threads: Array
-    address: Array
-    width: int
-    low: int  # all bytes touched lie in [low, high)
-    high: int
-    where: Location
-
-
 class History:
     """The accesses of one kind since the last barrier. Most are never needed, so they wait in a backlog."""
 
@@ -45,7 +35,7 @@ class History:
         self.time = self.lowest = self.highest = np.zeros(0, np.int32)
 
     def overlaps(self, access: Access) -> bool:
-        return any(low < access.high and access.low < high for low, high in self.spans)
+        return bool(self.spans) and any(low < access.high and access.low < high for low, high in self.spans)
 
 
 class SharedChecker:
@@ -66,7 +56,8 @@ class SharedChecker:
 
     def check(self, access: Access) -> None:
         """Raises if the access is a bug, and remembers it."""
-        self._track(access.threads, access.address)
+        self._track(access.threads)
+        self._track(access.pattern.relative)
         self._check_state(access)
         for verb in CONFLICTS[access.verb]:
             if self.histories[verb].overlaps(access):
@@ -76,9 +67,8 @@ class SharedChecker:
     def record(self, access: Access) -> None:
         self._track(access.threads)
         if access.verb in ("writes", "fills"):
-            (index,) = compress(access.threads, self._index(access))
-            state = READY if access.verb == "writes" else IN_FLIGHT
-            self.state.reshape(-1, access.width // self.grain)[index] = state
+            states, index = self._states(access)
+            states[compress(access.threads, index)[0]] = READY if access.verb == "writes" else IN_FLIGHT
         if history := self.histories.get(access.verb):
             history.backlog.append((len(self.lines), access))
             history.spans.add((access.low, access.high))
@@ -108,10 +98,9 @@ class SharedChecker:
         name, start, length = min(self.arrays, key=lambda a: max(a[1] - address, address - a[1] - a[2]))
         return f"byte {address - start} of the shared array `{_demangle(name)}`, which holds {length} bytes"
 
-    def _track(self, *values: Array) -> None:
-        """Starts to track every block on its own if one of `values` differs between blocks."""
-        blocks = self.m.blocks
-        if len(self.row) < blocks and any(len(value) > 1 for value in values):
+    def _track(self, value: Array) -> None:
+        """Starts to track every block on its own if `value` differs between blocks."""
+        if len(self.row) < (blocks := len(value)):
             self.row = np.arange(blocks)[:, None]
             self.state, self.block_synced, self.warp_synced = (
                 np.tile(table, blocks) for table in (self.state, self.block_synced, self.warp_synced)
@@ -122,21 +111,26 @@ class SharedChecker:
     def _active(self) -> Array:
         return compress(self.m.active, self.row * self.m.threads + self.m.thread)[0]
 
-    def _index(self, access: Access) -> Array:
-        """The addresses in units of the access's width, with the tracked blocks laid end to end."""
-        return (access.address + self.row * (self.cells * self.grain)) >> (access.width.bit_length() - 1)
+    def _states(self, access: Access) -> tuple[Array, Array]:
+        """The states in rows as wide as the access, and each thread's row. Tracked blocks lie end to end."""
+        index = access.pattern.indices(access.width, len(self.row), self.cells * self.grain)
+        return self.state[access.low // self.grain :].reshape(-1, access.width // self.grain), index
 
     def _touches(self, access: Access) -> tuple[Array, Array, Array]:
         """A list of every cell touched, the thread that touches it, and that thread's number in the batch."""
-        index, thread, row = compress(access.threads, self._index(access), self.m.thread, self.row)
+        index, thread, row = compress(access.threads, self._states(access)[1], self.m.thread, self.row)
         span = access.width // self.grain
-        cell = (index * span + np.arange(span)[:, None]).ravel()
-        return cell, np.tile(thread.astype(np.int32), span), np.tile(row * self.m.threads + thread, span)
+        cell = (index * span + (np.arange(span)[:, None] + access.low // self.grain)).ravel()
+        thread, number = thread.astype(np.int32), row * self.m.threads + thread
+        return (cell, thread, number) if span == 1 else (cell, np.tile(thread, span), np.tile(number, span))
 
     def _check_state(self, access: Access) -> None:
-        state = self.state.reshape(-1, access.width // self.grain).take(self._index(access), axis=0)
+        states, index = self._states(access)
+        state = states.take(index, axis=0)
         allowed = UNWRITTEN if access.verb in ("writes", "fills") else READY
-        if state.max() <= allowed or not (bad := access.threads & (state.max(axis=2) > allowed)).any():
+        if not np.count_nonzero(state) or state.max() <= allowed:
+            return
+        if not (bad := access.threads & (state.max(axis=2) > allowed)).any():
             return
         culprit = first(bad)
         problems: dict[int, tuple[Kind, str]] = {

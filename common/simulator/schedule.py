@@ -39,9 +39,7 @@ def launch(
     program = load(ptx, entry)
     regions = program.layout.bind(args)
     blocks = range(math.prod(grid))
-    fits = min(
-        BATCH_THREADS // math.prod(block), BATCH_SHARED_BYTES // program.layout.shared_size(shared_bytes)
-    )
+    fits = min(BATCH_THREADS // math.prod(block), BATCH_SHARED_BYTES // program.layout.shared_size(shared_bytes))
     batches = 1 if program.polls else math.ceil(len(blocks) / max(fits, 1))
     size = math.ceil(len(blocks) / batches)
     with np.errstate(all="ignore"):  # overflow and NaN are ordinary results on a GPU

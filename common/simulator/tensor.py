@@ -55,7 +55,7 @@ def ldmatrix(op: Op) -> Step:
     With .trans each tile is transposed on the way.
     """
     transposes, space = _matrix_move(op), "shared" if op.take("shared", "shared::cta") else "generic"
-    writes, address = op.writers(op.operands[0], "b32"), op.address(op.operands[1])
+    writes, address = op.writers(op.operands[0], "b32"), op.pointer(op.operands[1])
 
     def step(m: Machine) -> None:
         require_whole_warps(m)
@@ -73,7 +73,7 @@ def ldmatrix(op: Op) -> Step:
 def stmatrix(op: Op) -> Step:
     """The inverse of ldmatrix."""
     transposes, space = _matrix_move(op), "shared" if op.take("shared", "shared::cta") else "generic"
-    address, reads = op.address(op.operands[0]), op.readers(op.operands[1], "b32")
+    address, reads = op.pointer(op.operands[0]), op.readers(op.operands[1], "b32")
 
     def step(m: Machine) -> None:
         require_whole_warps(m)
@@ -82,7 +82,8 @@ def stmatrix(op: Op) -> Step:
             tile = as_tile(m, read(m.registers), "b16")
             halves[:, :, 8 * i : 8 * i + 8] = tile.mT if transposes else tile
         rows = m.by_thread(halves.view(cell_type(ROW_BYTES))[..., 0])
-        store(m, space, m.active & (m.lane < 8 * len(reads)), address(m.registers), rows)
+        gives_address = m.active & (m.lane < 8 * len(reads))
+        store(m, m.memory.locate(space, gives_address, address(m.registers), ROW_BYTES, "writes"), rows)
 
     return step
 
@@ -146,9 +147,7 @@ def _matrix(m: Machine, registers: list[Array], type: str, rows: int) -> Array:
     """Lays tiles out down the rows and then along K, as fp32 [blocks, warps, rows, K]."""
     tiles = [as_tile(m, register, type) for register in registers]
     down, width = rows // 8, tiles[0].shape[3]
-    matrix = np.empty(
-        (max(map(len, tiles)), m.threads // WARP, rows, len(tiles) // down * width), DTYPES[type]
-    )
+    matrix = np.empty((max(map(len, tiles)), m.threads // WARP, rows, len(tiles) // down * width), DTYPES[type])
     for i, tile in enumerate(tiles):
         top, left = i % down * 8, i // down * width
         matrix[:, :, top : top + 8, left : left + width] = tile

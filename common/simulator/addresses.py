@@ -1,0 +1,49 @@
+"""Describes one access to memory by many threads."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .faults import Location
+from .machine import Array, first, value_of
+
+Pointer = tuple[Array, int]  # the operand [register + offset]
+
+
+class Pattern:
+    """The addresses in a register, relative to the lowest of them.
+
+    An unrolled loop uses one register with many constant offsets, and they can all share this work.
+    """
+
+    def __init__(self, register: Array, threads: Array) -> None:
+        self.register, self.threads = register, threads
+        address = register.view(f"i{register.itemsize}").astype(np.int64, copy=False)
+        if threads.size > 1 and address.size > 1:  # idle threads hold garbage: lend them a real address
+            address = np.where(threads, address, value_of(address, first(threads)))
+        self.lowest = int(address.min())
+        self.relative = address - self.lowest
+        self.extent = int(address.max()) - self.lowest
+        self.bits = int(np.bitwise_or.reduce(self.relative, axis=None))  # its low zeros give the alignment
+        self._indices: dict[tuple[int, int, int], Array] = {}
+
+    def indices(self, width: int, rows: int = 1, row_bytes: int = 0) -> Array:
+        """The addresses in units of `width`, if each of `rows` blocks has its own `row_bytes` of memory."""
+        if (key := (width, rows, row_bytes)) not in self._indices:
+            index = self.relative >> (width.bit_length() - 1)
+            self._indices[key] = index + np.arange(rows)[:, None] * (row_bytes // width) if rows > 1 else index
+        return self._indices[key]
+
+
+class Access(NamedTuple):
+    verb: str  # reads, writes, updates (an atomic) or fills (the start of an asynchronous copy)
+    threads: Array
+    pattern: Pattern
+    width: int  # bytes for each thread
+    low: int  # all of them lie in [low, high)
+    high: int
+    where: Location
+
+    @property
+    def address(self) -> Array:
+        return self.pattern.relative + self.low
