@@ -161,17 +161,20 @@ def sample(
     temperature: float | Tensor = 1.0,
     top_k: int | Tensor = 0,
     top_p: float | Tensor = 1.0,
-    seed: int | None = None,
+    seed: int | Tensor | None = None,
     offset: int | Tensor = 0,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Draws an int64 id for each row of logits [B, V]: top-k first, then top-p. Temperature 0 is greedy.
 
-    The three settings may be [B] tensors. `offset` numbers the draws of one seed. With seed=None every call, and
-    every replay of a CUDA graph, draws afresh.
+    Of equal logits the lower id comes first. -inf and NaN are never drawn; a row with nothing else gives id 0.
+    `offset` numbers the draws of one seed. With seed=None every call, and every replay of a CUDA graph, draws
+    afresh. The settings and `offset` may be [B] tensors, and `seed` a tensor of one integer: those are read on
+    the device, where a setting out of range acts as the nearest in range.
     """
     _admit("sample", 0, logits=logits)
     return load_recipe("09").sample(
-        logits, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, offset=offset
+        logits, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, offset=offset, out=out
     )
 
 

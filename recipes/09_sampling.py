@@ -1,0 +1,747 @@
+"""09 Sampling: greedy, temperature, top-k and top-p on the device, with no sort.
+
+Problem   Draw one id from each row of logits x [B, V] (fp32, fp16 or bf16), with odds exp(x_i / t) at temperature
+          t. Top-k keeps the k best tokens. Top-p then keeps the fewest best ones that hold a share p of the mass.
+Cost      The row is 4 V bytes, and one read of it could do. The textbook way sorts it, takes a softmax and a
+          prefix sum, masks and draws: some twenty launches, most of them to order tokens that are never drawn.
+Idea      Add random noise g_i = -log(-log(u_i)) to each x_i / t, and the largest sum falls on token i with just
+          the odds wanted [1]. So a draw is a race: an argmax. A filter is a bar that a token must clear to enter.
+
+              bar = the k-th best token                       found by counting, not by sorting
+              repeat:
+                  w = argmax of x_i / t + g_i over the tokens that clear the bar
+                  if the tokens ahead of w hold less than p of the top k's mass: return w
+                  bar = just ahead of w                       w is out, and so is everything behind it
+
+          The noise is a function of (seed, offset, row, id) [2], so it needs no state, and every rung draws the
+          same token however it divides the work, unless two sums are within rounding of each other.
+Paper     [1] Maddison, Tarlow, Minka 2014, A* Sampling, section 2 (Gumbel-max)   https://arxiv.org/abs/1411.0030
+          [2] Salmon, Moraes, Dror, Shaw 2011, Parallel Random Numbers: As Easy as 1, 2, 3 (Philox)
+          [3] Holtzman et al. 2019, The Curious Case of Neural Text Degeneration  https://arxiv.org/abs/1904.09751
+
+              symbol   variable       memory
+              x_i      Token.logit    global; after the first pass, the caches
+              g_i      Runner.noise   registers; made again whenever it is needed
+              p [3]    Row.top_p      a kernel argument, or global if each row has its own
+
+          Drawing first and rejecting against a rising bar is FlashInfer's idea, there with a prefix sum.
+Limits    Of equal logits the lower id is ahead, so top-k keeps exactly k. A logit of -inf or NaN is masked and
+          never drawn; a row with nothing else gives id 0. Only the first race uses more than one block a row. The
+          time of top-p varies with the draw: about 1 + ln(1 / p) rounds. No repetition penalties or min-p.
+Try       1. In `gumbel`, return `e` instead of its negated logarithm. Every id still lies in the kept set, so the
+             ladder passes; the chi-square study fails.
+          2. Run with --simulate --shape top_k=0,top_p=0.01: the bytes that the last two rungs read grow with
+             the rounds they need, and those of bisection do not.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from numbers import Integral
+from typing import NamedTuple
+
+from kernel_cookbook.bench import (
+    Case,
+    Finding,
+    Ladder,
+    Mismatch,
+    Peer,
+    Recipe,
+    Rung,
+    Session,
+    Study,
+    Verdict,
+    Work,
+    main,
+)
+from kernel_cookbook.cards import card_of
+from kernel_cookbook.inputs import (
+    ceil_div,
+    check_floats,
+    check_indices,
+    check_number,
+    check_shapes,
+    check_tensors,
+)
+from kernel_cookbook.kernel import Kernel, Snippet
+from kernel_cookbook.memory import empty
+
+import torch
+from torch import Tensor
+
+MAX_V = 2**30
+COLDEST = 1e-30  # a temperature below this is greedy
+
+
+class Draw(NamedTuple):
+    """The arguments of every rung. A setting is a number, or a tensor with a value for each row."""
+
+    logits: Tensor
+    temperature: float | Tensor = 1.0
+    top_k: int | Tensor = 0
+    top_p: float | Tensor = 1.0
+    seed: int | Tensor = 0
+    offset: int | Tensor = 0
+    out: Tensor | None = None
+
+
+# ---- Reference: sort, and the probability of each token in float64 ------------------------------------------
+
+
+def reference(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
+    x = logits.double().masked_fill(logits.isnan(), -math.inf)
+    x, order = x.sort(descending=True, stable=True)
+    if temperature < COLDEST:
+        temperature, top_k = 1.0, 1
+    if top_k:
+        x[:, top_k:] = -math.inf
+    P = (x / temperature).softmax(-1)
+    if top_p < 1:
+        P[:, 1:] *= P.cumsum(-1)[:, :-1] < top_p  # the mass ahead of each token; the best one always stays
+    return torch.empty_like(P).scatter_(-1, order, P / P.sum(-1, keepdim=True))
+
+
+# ---- What all rungs share: the order of tokens, the noise, and the race -------------------------------------
+#
+# A token's rank is its place in the sorted order, as one integer that needs no sort. Larger is better:
+#
+#      63                              32 31                 0
+#      [ 2^31 +- the bits of |logit|     |   2^32 - 1 - id    ]     the bits of a positive float grow with it
+
+ROW = Snippet(r"""
+constexpr float LARGEST = 3.402823466e38f;
+constexpr int QUAD = 4;  // tokens that a thread takes at a time: one call of the generator serves them
+
+struct Token {
+    float logit;
+    u32 id;
+};
+
+__device__ u64 rank_of(Token token) {
+    u32 magnitude = __float_as_uint(fabsf(token.logit));
+    u32 key = token.logit < 0.0f ? 0x80000000 - magnitude : 0x80000000 + magnitude;
+    return u64(key) << 32 | ~token.id;
+}
+
+__device__ Token token_at(u64 rank) {
+    int key = int(u32(rank >> 32) - 0x80000000);
+    return {key < 0 ? -__int_as_float(-key) : __int_as_float(key), ~u32(rank)};
+}
+
+constexpr u64 LOWEST = u64(0x80000000 - 0x7f7fffff) << 32;  // the rank of -LARGEST: only masked tokens are below
+
+// rank_of(token) >= rank_of(bar), and false for NaN.
+__device__ bool clears(Token token, Token bar) {
+    return token.logit > bar.logit || (token.logit == bar.logit && token.id <= bar.id);
+}
+
+// What holds for all rows. A setting counts only where its pointer is null.
+struct Batch {
+    i64 row_stride, offset_stride;
+    int V;
+    float temperature, top_p;
+    i64 top_k;
+    u64 seed, offset;
+};
+
+struct Row {
+    const T* logits;
+    u32 index, V;
+    float temperature, top_p;
+    int top_k;  // 0: no filter
+    u64 seed, offset;
+
+    // Nothing can be raised on the device, so a setting out of range acts as the nearest one in range.
+    __device__ Row(u32 b, const T* all_logits, const float* temperatures, const TopK* top_ks, const float* top_ps,
+                   const u64* seeds, const Offset* offsets, const Batch& batch) {
+        logits = all_logits + b * batch.row_stride;
+        index = b;
+        V = batch.V;
+        temperature = temperatures ? temperatures[b] : batch.temperature;
+        top_k = clamp(top_ks ? top_ks[b] : batch.top_k, 0, V);
+        top_p = top_ps ? top_ps[b] : batch.top_p;
+        seed = seeds ? *seeds : batch.seed;
+        offset = offsets ? offsets[b * batch.offset_stride] : batch.offset;
+        bool greedy = !(temperature >= COLDEST) || top_k == 1 || top_p <= 0.0f;
+        temperature = greedy ? 0.0f : min(temperature, LARGEST);
+        top_k = greedy || top_k == V ? 0 : top_k;
+        top_p = greedy ? 1.0f : top_p;
+    }
+
+    // A quad's tokens lie a warp apart, so that each load is coalesced wherever the row starts.
+    __device__ void load(Token (&quad)[QUAD], u32 first) const {
+        const T* from = logits + first;
+#pragma unroll
+        for (int j = 0; j < QUAD; j++) {
+            u32 id = first + j * WARP_SIZE;
+            quad[j] = {id < V ? float(from[j * WARP_SIZE]) : -INFINITY, id};
+        }
+    }
+
+    // One pass over the row, shared by `threads` threads: visits each quad in which a token may clear the bar.
+    template <class Visit>
+    __device__ void for_each_quad(Token bar, int thread, int threads, Visit visit) const {
+        Token next[QUAD];
+        load(next, (thread - lane_id()) * QUAD + lane_id());
+        while (next[0].id < V) {
+            Token quad[QUAD];
+            float best = -INFINITY;
+#pragma unroll
+            for (int j = 0; j < QUAD; j++) {
+                quad[j] = {next[j].logit > LARGEST ? LARGEST : next[j].logit, next[j].id};  // inf - inf is NaN
+                best = max(best, next[j].logit);
+            }
+            load(next, quad[0].id + threads * QUAD);  // it travels while this quad is worked on
+            if (best >= bar.logit) {
+                visit(quad);
+            }
+        }
+    }
+
+    // One pass by the block: visits each token that clears the bar.
+    template <class Visit>
+    __device__ void for_each(Token bar, Visit visit) const {
+        for_each_quad(bar, threadIdx.x, blockDim.x, [&](const Token (&quad)[QUAD]) {
+#pragma unroll
+            for (Token token : quad) {
+                if (clears(token, bar)) {
+                    visit(token);
+                }
+            }
+        });
+    }
+
+    // The best of the tokens that this thread visits.
+    __device__ Token best_of_thread() const {
+        Token best = {-INFINITY, 0};
+        for_each(token_at(LOWEST), [&](Token token) { best = token.logit > best.logit ? token : best; });
+        return best;
+    }
+
+    // A token's probability over that of `unit`.
+    __device__ float mass(Token token, Token unit) const {
+        return fast_exp2((token.logit - unit.logit) * (LOG2_E / temperature));
+    }
+};
+""")
+
+NOISE = Snippet(r"""
+// Philox4x32-10 [2]: scrambles a 128-bit counter under a 64-bit key into four random words.
+__device__ void philox(u32 (&counter)[4], u64 key) {
+#pragma unroll
+    for (u32 round = 0; round < 10; round++) {
+        u64 a = u64(0xD2511F53) * counter[0];
+        u64 b = u64(0xCD9E8D57) * counter[2];
+        counter[0] = u32(b >> 32) ^ counter[1] ^ (u32(key) + round * 0x9E3779B9);
+        counter[1] = u32(b);
+        counter[2] = u32(a >> 32) ^ counter[3] ^ (u32(key >> 32) + round * 0xBB67AE85);
+        counter[3] = u32(a);
+    }
+}
+
+// -log(-log(u)) for u = 1 - v, finite for every word. Races are won with u close to 1, where floats are coarse
+// and so is the fast logarithm: there, a series in v takes its place.
+__device__ float gumbel(u32 word) {
+    float v = min((word + 0.5f) * 0x1p-32f, 1.0f - 0x1p-20f);
+    float e = v < 1.0f / 64 ? v * (1.0f + v * (1.0f / 2 + v * (1.0f / 3))) : -__logf(1.0f - v);
+    return -__logf(e);
+}
+""")
+
+RACE = Snippet(
+    r"""
+struct Runner {
+    Token token;
+    float noise;
+};
+
+__device__ Runner nobody() {
+    return {{-INFINITY, 0}, 0.0f};
+}
+
+// Compares x / t + g by differences and times t: nothing overflows, large logits do not drown the noise, and
+// t = 0 is greedy.
+__device__ Runner faster(Runner a, Runner b, float temperature) {
+    float lead = fmaf(temperature, a.noise - b.noise, a.token.logit - b.token.logit);
+    return lead > 0.0f || (lead == 0.0f && a.token.id < b.token.id) ? a : b;
+}
+
+// The winner among this thread's tokens that clear the bar.
+__device__ Runner race(const Row& row, Token bar, int thread, int threads) {
+    Runner best = nobody();
+    row.for_each_quad(bar, thread, threads, [&](const Token (&quad)[QUAD]) {
+        u32 words[QUAD] = {quad[0].id, row.index, u32(row.offset), u32(row.offset >> 32)};
+        if (row.temperature > 0.0f) {
+            philox(words, row.seed);
+        }
+#pragma unroll
+        for (int j = 0; j < QUAD; j++) {
+            if (clears(quad[j], bar)) {
+                best = faster({quad[j], gumbel(words[j])}, best, row.temperature);
+            }
+        }
+    });
+    return best;
+}
+
+__device__ Runner warp_winner(Runner mine, float temperature) {
+#pragma unroll
+    for (int distance = WARP_SIZE / 2; distance > 0; distance /= 2) {
+        Runner other;
+        other.token.logit = __shfl_xor_sync(ALL_LANES, mine.token.logit, distance);
+        other.token.id = __shfl_xor_sync(ALL_LANES, mine.token.id, distance);
+        other.noise = __shfl_xor_sync(ALL_LANES, mine.noise, distance);
+        mine = faster(mine, other, temperature);
+    }
+    return mine;
+}
+
+__device__ Token block_winner(Runner mine, float temperature) {
+    return warp_winner(gather_from_warps(warp_winner(mine, temperature), nobody()), temperature).token;
+}
+
+__device__ Token block_race(const Row& row, u64 bar) {
+    return block_winner(race(row, token_at(bar), threadIdx.x, blockDim.x), row.temperature);
+}
+""",
+    uses=[ROW, NOISE],
+)
+
+# ---- Rung 1: bisection --------------------------------------------------------------------------------------
+# Neither filter needs the order, only its last kept token: the highest bar that k tokens, or a share p of the
+# mass, still clear. Guess a bar, add up what clears it, and halve the range of ranks. A block takes a row.
+
+BISECT = Snippet(
+    r"""
+template <class Weigh>
+__device__ auto weight_clearing(const Row& row, u64 bar, Weigh weigh) {
+    decltype(weigh(Token())) sum = 0;
+    row.for_each(token_at(bar), [&](Token token) { sum += weigh(token); });
+    return block_sum(sum);  // always in the same order, unlike atomics: a seed gives the same id every time
+}
+
+// The highest bar in [low, high] that tokens weighing `target` clear; `low` if there is none.
+template <class Weight, class Weigh>
+__device__ u64 bisect(const Row& row, u64 low, u64 high, Weight target, Weigh weigh) {
+    while (low < high) {
+        u64 guess = high - (high - low) / 2;
+        if (weight_clearing(row, guess, weigh) >= target) {
+            low = guess;
+        } else {
+            high = guess - 1;
+        }
+    }
+    return low;
+}
+
+__device__ u64 top_k_by_bisection(const Row& row) {
+    u64 best = block_max(rank_of(row.best_of_thread()));
+    return bisect(row, LOWEST, best, row.top_k, [](Token) { return 1; });
+}
+
+__device__ u64 top_p_by_bisection(const Row& row, u64 top_k_bar) {
+    u64 best = block_max(rank_of(row.best_of_thread()));
+    auto mass = [&](Token token) { return row.mass(token, token_at(best)); };
+    return bisect(row, top_k_bar, best, row.top_p * weight_clearing(row, top_k_bar, mass), mass);
+}
+""",
+    uses=[ROW],
+)
+
+# ---- Rung 2: radix selection for top-k ----------------------------------------------------------------------
+# Rung 1 learns one bit of the bar from a pass over the row, and a rank has 64. A histogram with a bin for each
+# of 1024 threads learns ten. With k = 6:
+#
+#      ranks     high ------------------------------> low
+#      count     |  1  |  0  |  3  |  4  |  9  | 31  |        The 6th best is the 2nd best of the fourth bin:
+#      so far       1     1     4     8                       cut that bin up in the same way, with k = 2.
+#
+# The atomics are the cost, so first narrow the range. Each thread knows its best token, and the k-th best of
+# those cannot be ahead of the row's k-th best. Few more than k tokens clear it, and only they are counted.
+
+RADIX = Snippet(
+    r"""
+// The sum of x over threads 0 to this one.
+__device__ int block_prefix_sum(int x) {
+#pragma unroll
+    for (int distance = 1; distance < WARP_SIZE; distance *= 2) {
+        int earlier = __shfl_up_sync(ALL_LANES, x, distance);
+        x += lane_id() >= distance ? earlier : 0;
+    }
+    int of_warp = gather_from_warps(__shfl_sync(ALL_LANES, x, WARP_SIZE - 1), 0);
+    return x + warp_sum(lane_id() < warp_id() ? of_warp : 0);
+}
+
+// A bar in [low, high] that exactly k of the tokens clear; `low` if there are too few.
+template <class Tokens>
+__device__ u64 radix_select(const Tokens& tokens, int k, u64 low, u64 high) {
+    __shared__ int histogram[1024], in_bin, wanted_from_bin;
+    while (low < high) {
+        int shift = max(0, 64 - __clzll(high - low) - (31 - __clz(blockDim.x)));  // a bin is 2^shift ranks wide
+        histogram[threadIdx.x] = 0;
+        __syncthreads();  // the histogram is empty
+        tokens.for_each(token_at(low), [&](Token token) {
+            if (rank_of(token) <= high) {
+                atomicAdd(&histogram[(high - rank_of(token)) >> shift], 1);
+            }
+        });
+        __syncthreads();  // the histogram is whole
+
+        int count = histogram[threadIdx.x];
+        int so_far = block_prefix_sum(count);
+        int bin = __syncthreads_count(so_far < k);
+        if (bin == blockDim.x) {
+            break;
+        }
+        if (threadIdx.x == bin) {
+            in_bin = count;
+            wanted_from_bin = k - (so_far - count);
+        }
+        __syncthreads();  // the bin's thread has published
+        high -= u64(bin) << shift;
+        low = high - min(high - low, (u64(1) << shift) - 1);
+        k = wanted_from_bin;
+        if (k == in_bin) {
+            break;
+        }
+    }
+    return low;
+}
+
+// Stands in for a Row that has one token for each thread.
+struct OneEach {
+    Token mine;
+
+    template <class Visit>
+    __device__ void for_each(Token bar, Visit visit) const {
+        if (clears(mine, bar)) {
+            visit(mine);
+        }
+    }
+};
+
+__device__ u64 top_k_by_radix(const Row& row) {
+    Token mine = row.best_of_thread();
+    u64 best = block_max(rank_of(mine));
+    u64 low = radix_select(OneEach{mine}, row.top_k, LOWEST, best);
+    return radix_select(row, row.top_k, low, best);
+}
+""",
+    uses=[ROW],
+)
+
+# ---- Rung 3: rejection for top-p ----------------------------------------------------------------------------
+# Top-p's bar is dear to find, yet one pass tells whether a given token clears it. So race first. With probability
+# p or more the winner is kept, and having beaten everyone it has beaten the kept tokens: done. If not, all kept
+# tokens are ahead of it, so race again among those. The noise stays the same, and so does the final winner.
+
+REJECT = Snippet(
+    r"""
+__device__ bool within_top_p(const Row& row, u64 top_k_bar, Token winner) {
+    float total = 0.0f;
+    float ahead = 0.0f;
+    row.for_each(token_at(top_k_bar), [&](Token token) {
+        float mass = row.mass(token, winner);  // no overflow: the noise cannot make up for more than e^26
+        total += mass;
+        ahead += clears(winner, token) ? 0.0f : mass;
+    });
+    total = block_sum(total);
+    ahead = block_sum(ahead);
+    return ahead == 0.0f || ahead < row.top_p * total;
+}
+""",
+    uses=[ROW],
+)
+
+# ---- Rung 4: the first race on all SMs ----------------------------------------------------------------------
+# A block a row leaves all SMs but one idle at batch 1, and making the noise is most of the work. Run the race in
+# heats, a warp each, all over the GPU. The row's block then holds a final among their winners; with no filter it
+# never reads the row. Top-k needs its bar before any race, so its rows skip the heats.
+
+HEATS = Kernel(
+    r"""
+extern "C" __global__ void heats(const T* logits, const float* temperature, const TopK* top_k, const float* top_p,
+                                 const u64* seed, const Offset* offset, Batch batch, void* finalists, int blocks) {
+    Row row(blockIdx.x / blocks, logits, temperature, top_k, top_p, seed, offset, batch);
+    if (row.top_k) {
+        return;
+    }
+    Runner mine = race(row, token_at(LOWEST), blockIdx.x % blocks * blockDim.x + threadIdx.x, blocks * blockDim.x);
+    Runner winner = warp_winner(mine, row.temperature);
+    if (lane_id() == 0) {
+        static_cast<Runner*>(finalists)[global_thread_id() / WARP_SIZE] = winner;
+    }
+}
+""",
+    uses=[RACE],
+)
+
+# ---- The kernel of all four rungs ---------------------------------------------------------------------------
+
+PICK = Kernel(
+    r"""
+// A block for each row. Its size is a power of two, and at least the number of heats.
+extern "C" __global__ void __launch_bounds__(1024)
+pick(const T* logits, const float* temperature, const TopK* top_k, const float* top_p, const u64* seed,
+     const Offset* offset, Batch batch, const void* finalists, int heats, i64* out) {
+    Row row(blockIdx.x, logits, temperature, top_k, top_p, seed, offset, batch);
+    u64 bar = LOWEST;
+    if (row.top_k) {
+        bar = BY_RADIX ? top_k_by_radix(row) : top_k_by_bisection(row);
+    }
+    if (!BY_REJECTION && row.top_p < 1.0f) {
+        bar = top_p_by_bisection(row, bar);
+    }
+
+    Token winner;
+    if (heats && !row.top_k) {
+        const Runner* of_row = static_cast<const Runner*>(finalists) + i64(blockIdx.x) * heats;
+        winner = block_winner(threadIdx.x < heats ? of_row[threadIdx.x] : nobody(), row.temperature);
+    } else {
+        winner = block_race(row, bar);
+    }
+    while (BY_REJECTION && row.top_p < 1.0f && !within_top_p(row, bar, winner)) {
+        winner = block_race(row, rank_of(winner) + 1);
+    }
+    if (threadIdx.x == 0) {
+        out[blockIdx.x] = winner.id;
+    }
+}
+""",
+    uses=[RACE, BISECT, RADIX, REJECT],
+)
+
+QUAD = 4
+HEAT_WARPS = 4  # in a block
+WARPS_TO_FILL_AN_SM = 48
+
+
+def pick(d: Draw, radix: bool = True, rejection: bool = True, split: bool = True) -> Tensor:
+    (B, V), device = d.logits.shape, d.logits.device
+    settings = d.temperature, d.top_k, d.top_p, d.seed, d.offset
+    pointers = [s if isinstance(s, Tensor) else None for s in settings]
+    temperature, top_k, top_p, seed, offset = (0 if isinstance(s, Tensor) else s for s in settings)
+    offset_stride = int(isinstance(d.offset, Tensor) and d.offset.numel() > 1)
+    batch = d.logits.stride(0), offset_stride, V, temperature, top_p, top_k, seed, offset
+    TopK, Offset = (s.dtype if isinstance(s, Tensor) else torch.int64 for s in (d.top_k, d.offset))
+    defines = {"T": d.logits.dtype, "TopK": TopK, "Offset": Offset, "COLDEST": COLDEST}
+
+    quads = ceil_div(V, QUAD)
+    threads = min(1024, max(32, 1 << (quads - 1).bit_length()))
+    heats = min(ceil_div(quads, 32), threads, card_of(device).sm_count * WARPS_TO_FILL_AN_SM // max(B, 1))
+    blocks = ceil_div(heats, HEAT_WARPS) if split and heats > threads // 32 and not 1 < top_k < V else 0
+    finalists = empty((B, blocks * HEAT_WARPS, 3), torch.int32, device)  # a Runner is three words
+    out = empty((B,), torch.int64, device) if d.out is None else d.out
+    HEATS(B * blocks, 32 * HEAT_WARPS, (d.logits, *pointers, batch, finalists, blocks), **defines)
+    arguments = (d.logits, *pointers, batch, finalists, blocks * HEAT_WARPS, out)
+    PICK(B, threads, arguments, BY_RADIX=radix, BY_REJECTION=rejection, **defines)
+    return out
+
+
+# ---- The recipe's function ----------------------------------------------------------------------------------
+
+
+def real_setting(name: str, value: float | Tensor, logits: Tensor, most: float) -> float | Tensor:
+    if isinstance(value, Tensor):
+        check_tensors(logits=logits, **{name: value})
+        if not value.is_floating_point():
+            raise TypeError(f"{name} is {value.dtype}: convert it to float32")
+        return for_each_row(name, value.float(), len(logits))
+    if not 0 <= check_number(name, value) <= most:
+        raise ValueError(f"{name} must be from 0 to {most:g}, not {value}")
+    return float(value)
+
+
+def integer_setting(name: str, value: int | Tensor, logits: Tensor, least: int) -> int | Tensor:
+    if isinstance(value, Tensor):
+        check_tensors(logits=logits, **{name: value})
+        check_indices(**{name: value})
+        return value
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an int or an integer tensor, not {type(value).__name__}")
+    if not least <= int(value) < 2**64:
+        raise ValueError(f"{name} must be from {least} to 2**64 - 1, not {value}")
+    return int(value) % 2**64
+
+
+def for_each_row(name: str, value: Tensor, B: int) -> Tensor:
+    if value.shape not in ((), (1,), (B,)):
+        raise ValueError(f"{name} must hold one value, or have shape [B] = [{B}], not {list(value.shape)}")
+    return value.expand(B).contiguous()
+
+
+def sample(
+    logits: Tensor,
+    *,
+    temperature: float | Tensor = 1.0,
+    top_k: int | Tensor = 0,
+    top_p: float | Tensor = 1.0,
+    seed: int | Tensor | None = None,
+    offset: int | Tensor = 0,
+    out: Tensor | None = None,
+) -> Tensor:
+    """kc.sample: checks the arguments and calls the last rung."""
+    check_floats(logits=logits)
+    B, V = check_shapes(logits=(logits, "B V")).values()
+    if B and not 1 <= V <= MAX_V:
+        raise ValueError(f"logits must have 1 to {MAX_V} tokens a row, not {V}")
+    temperature = real_setting("temperature", temperature, logits, most=torch.finfo(torch.float32).max)
+    top_p = real_setting("top_p", top_p, logits, most=1)
+    top_k = integer_setting("top_k", top_k, logits, least=0)
+    top_k = for_each_row("top_k", top_k, B) if isinstance(top_k, Tensor) else min(top_k, V)
+    offset = integer_setting("offset", offset, logits, least=0)
+    if isinstance(offset, Tensor) and offset.numel() != 1:
+        offset = for_each_row("offset", offset, B)
+    if out is not None:
+        check_tensors(logits=logits, out=out)
+        if out.dtype != torch.int64 or out.shape != (B,) or not out.is_contiguous():
+            raise ValueError(f"out must be contiguous int64 of shape [{B}], not {out.dtype} {list(out.shape)}")
+
+    if seed is None:  # torch's generator moves on with every call, and with every replay of a graph
+        needed = B and (isinstance(temperature, Tensor) or temperature > 0)
+        seed = empty((1,), torch.int64, logits.device).random_() if needed else 0
+    seed = integer_setting("seed", seed, logits, least=-(2**63))
+    if isinstance(seed, Tensor):
+        if seed.numel() != 1:
+            raise ValueError(f"seed must hold one value, not {seed.numel()}: rows draw independently anyway")
+        seed = seed.long()
+    logits = logits if logits.stride(1) == 1 else logits.contiguous()
+    return pick(Draw(logits, temperature, top_k, top_p, seed, offset, out))
+
+
+# ---- Is the distribution right? -----------------------------------------------------------------------------
+
+FALSE_ALARMS = 1e-6  # the share of seeds on which a right sampler fails the test
+
+
+def chi_square(ids: Tensor, P: Tensor) -> float:
+    """Pearson's test: the chance that true draws from P [V] stray from it as far as `ids` do."""
+    seen, expected = ids.cpu().bincount(minlength=len(P)).double(), len(ids) * P.cpu()
+    if seen[expected == 0].any():
+        return 0.0
+    common = expected >= 10  # the test needs ten or so draws a class, so the rare tokens form one class
+    seen, expected = (torch.cat([x[common], x[~common].sum(0, keepdim=True)]) for x in (seen, expected))
+    terms = ((seen - expected) ** 2 / expected)[expected > 0]
+    freedom = torch.tensor(max(len(terms) - 1, 1), dtype=torch.float64)
+    return float(torch.special.gammaincc(freedom / 2, terms.sum() / 2))
+
+
+def distribution(session: Session) -> Iterator[Finding]:
+    draws, V = (4000, 40) if session.simulated else (100_000, 5000)
+    logits = 2 * torch.randn(1, V, generator=torch.Generator().manual_seed(0))
+    rows: list[list[str | int | float]] = []
+    for t, k, p in ((1.0, 0, 1.0), (0.7, 12, 1.0), (1.0, 0, 0.8), (1.5, 20, 0.6)):
+        ids = sample(logits.to(session.device).expand(draws, V), temperature=t, top_k=k, top_p=p, seed=1)
+        right, wrong = (chi_square(ids, reference(logits, t * factor, k, p)[0]) for factor in (1.0, 1.5))
+        if right < FALSE_ALARMS or wrong > FALSE_ALARMS:
+            raise Mismatch(f"temperature {t}, top_k {k}, top_p {p}: p-values {right:.1e} and {wrong:.1e}")
+        rows.append([f"{t:g}", k, f"{p:g}", len(ids.unique()), f"{right:.2f}", f"{wrong:.0e}"])
+    yield Finding(
+        f"Chi-square test of {draws} draws from {V} tokens",
+        ["temperature", "top_k", "top_p", "ids seen", "p-value", "against 1.5 x the temperature"],
+        rows,
+        f"A p-value below {FALSE_ALARMS:g} fails. The last column must fail: it shows that the test can.",
+    )
+
+
+# ---- Peers, cases, and the run ------------------------------------------------------------------------------
+
+
+def inputs(
+    dtype: torch.dtype,
+    device: torch.device,
+    B: int,
+    V: int,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    peaked: bool = False,
+    masked: bool = False,
+) -> tuple[Draw]:
+    """Flat rows need most of their tokens to reach a top_p of 0.95; peaked ones a few, as a model's do."""
+    if not 1 <= V <= MAX_V or top_p > 1:
+        raise ValueError(f"V must be from 1 to {MAX_V}, and top_p at most 1")
+    logits = torch.randn(B, V, device=device)
+    if peaked:
+        logits = 5 * logits - 100
+    if masked:
+        logits[:, torch.arange(V, device=device) % 8 != (V - 1) % 8] = -math.inf
+    return (Draw(logits.to(dtype), temperature, top_k, top_p, seed=int(torch.randint(2**62, (), device=device))),)
+
+
+def numbers(d: Draw) -> tuple[float, int, float]:
+    return float(d.temperature), min(int(d.top_k), d.logits.shape[1]), float(d.top_p)
+
+
+def in_kept_set(d: Draw) -> Callable[[Tensor, float], Verdict]:
+    """Any token that the reference could draw is right. Sums in fp32 may move top-p's bar by 1e-5 of the mass."""
+    temperature, top_k, top_p = numbers(d)
+
+    def judge(ids: Tensor, slack: float) -> Verdict:
+        B, V = d.logits.shape
+        if ids.shape != (B,) or not bool(((ids >= 0) & (ids < V)).all()):
+            raise Mismatch(f"expected {B} ids from 0 to {V - 1}")
+        dropped = reference(d.logits, temperature, top_k, top_p + slack * 1e-5).gather(1, ids[:, None]) == 0
+        if dropped.any():
+            row = int(dropped.nonzero()[0, 0])
+            raise Mismatch(f"row {row} drew id {int(ids[row])}, which is not in its kept set")
+        return Verdict(0.0, 0.0)
+
+    return judge
+
+
+def with_torch(d: Draw) -> Callable[[], Tensor]:
+    """Sorts only where it must, and draws as torch.multinomial does, without that function's checks."""
+    temperature, top_k, top_p = numbers(d)
+
+    def call() -> Tensor:
+        x, order = d.logits, None
+        if temperature < COLDEST:
+            return x.argmax(-1)
+        if top_k or top_p < 1:
+            x, order = x.topk(top_k) if top_k else x.sort(descending=True)
+        P = (x if temperature == 1 else x / temperature).softmax(-1, dtype=torch.float32)
+        if top_p < 1:
+            P = P.masked_fill(P.cumsum(-1) - P > top_p, 0)
+        drawn = (P / torch.empty_like(P).exponential_()).argmax(-1, keepdim=True)
+        return (drawn if order is None else order.gather(-1, drawn))[:, 0]
+
+    return call
+
+
+LADDER = Ladder(
+    name="sampling",
+    inputs=inputs,
+    verifier=in_kept_set,
+    work=lambda d: Work(d.logits.nbytes, "GB/s"),
+    rungs=[
+        Rung("bisect", "find each bar a bit a pass", partial(pick, radix=False, rejection=False, split=False)),
+        Rung("radix", "top-k: ten bits a pass", partial(pick, rejection=False, split=False)),
+        Rung("reject", "top-p: draw, then check", partial(pick, split=False)),
+        Rung("heats", "many blocks race for one row", pick),
+    ],
+    peers=[Peer("torch", with_torch)],
+    checks=[
+        Case(torch.float32, B=9, V=4999, temperature=0.7, top_p=0.3),
+        Case(torch.float16, B=16, V=301, temperature=2.0, top_k=7, top_p=0.6, peaked=True),
+        Case(torch.float32, B=3, V=4999, temperature=0.0),
+        Case(torch.float32, B=16, V=77, top_k=20, masked=True),
+    ],
+    counted=[Case(torch.float32, B=2, V=8191, top_k=top_k, top_p=0.95) for top_k in (50, 0)],
+    timed=[Case(torch.float32, B=16, V=50257, top_k=top_k, top_p=0.95) for top_k in (0, 50)],
+    full=[
+        Case(torch.float32, B=B, V=V, **settings)
+        for B, V in ((1, 50257), (64, 128256))
+        for settings in (
+            {"top_p": 0.95},
+            {"top_p": 0.95, "peaked": True},
+            {"top_k": 50, "top_p": 0.95},
+            {"temperature": 0.8},
+            {"temperature": 0.0},
+        )
+    ],
+)
+RECIPE = Recipe([LADDER], [Study("distribution", distribution)])
+
+if __name__ == "__main__":
+    main(RECIPE)
