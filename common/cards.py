@@ -64,4 +64,5 @@ def _real_card(index: int) -> Card:
             f"{gpu.name} has compute capability {gpu.major}.{gpu.minor} and the kernels need 7.5:"
             " use CPU tensors, or --simulate, to run them on the simulator"
         )
-    return Card(gpu.name, arch, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+    shared_limit = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]  # absent from torch's stubs
+    return Card(gpu.name, arch, gpu.multi_processor_count, shared_limit)

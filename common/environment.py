@@ -29,6 +29,8 @@ def _cuda_major() -> int:
 
 
 def require_packages(*names: str) -> None:
+    if sys.platform == "darwin":
+        raise ModuleNotFoundError(NO_NVRTC_ON_MACOS)
     requirements = Path(__file__).resolve().parents[1] / "requirements.txt"
     missing = [name for name in names if importlib.util.find_spec(name) is None]
     if missing:
@@ -38,8 +40,6 @@ def require_packages(*names: str) -> None:
 
 @functools.cache
 def load_nvrtc() -> ModuleType:
-    if sys.platform == "darwin":
-        raise ModuleNotFoundError(NO_NVRTC_ON_MACOS)
     try:
         nvrtc = importlib.import_module("cuda.bindings.nvrtc")
         nvrtc.nvrtcVersion()  # the first call is what loads the library

@@ -22,14 +22,10 @@ def check_tensors(**tensors: object) -> None:
             kind = type(tensor).__name__
             raise TypeError(f"{name} must be a torch.Tensor, not {kind}: convert it with torch.as_tensor")
         if tensor.layout != torch.strided or not (tensor.is_cuda or tensor.is_cpu):
-            raise TypeError(
-                f"{name} must be dense and on cpu or cuda, not {tensor.layout} on {tensor.device}"
-            )
+            raise TypeError(f"{name} must be dense and on cpu or cuda, not {tensor.layout} on {tensor.device}")
         first = first or (name, tensor.device)
         if tensor.device != first[1]:
-            raise ValueError(
-                f"{name} is on {tensor.device} and {first[0]} on {first[1]}: move one with .to()"
-            )
+            raise ValueError(f"{name} is on {tensor.device} and {first[0]} on {first[1]}: move one with .to()")
 
 
 def check_floats(**tensors: torch.Tensor) -> None:
@@ -40,9 +36,7 @@ def check_floats(**tensors: torch.Tensor) -> None:
         if tensor.dtype not in FLOAT_DTYPES:
             raise TypeError(f"{name} is {tensor.dtype}: convert it to float32, float16 or bfloat16")
         if tensor.dtype != first.dtype:
-            raise TypeError(
-                f"{name} is {tensor.dtype} and {first_name} {first.dtype}: convert one with .to()"
-            )
+            raise TypeError(f"{name} is {tensor.dtype} and {first_name} {first.dtype}: convert one with .to()")
 
 
 def check_indices(**tensors: torch.Tensor) -> None:
@@ -60,9 +54,7 @@ def check_shapes(**patterns: tuple[torch.Tensor, str]) -> dict[str, int]:
     for name, (tensor, pattern) in patterns.items():
         labels = pattern.removeprefix("...").split()
         if tensor.dim() < len(labels) or (tensor.dim() > len(labels) and not pattern.startswith("...")):
-            raise ValueError(
-                f"{name} must have shape [{', '.join(pattern.split())}], not {list(tensor.shape)}"
-            )
+            raise ValueError(f"{name} must have shape [{', '.join(pattern.split())}], not {list(tensor.shape)}")
         for label, size in zip(labels, tensor.shape[tensor.dim() - len(labels) :]):
             seen_in.setdefault(label, name)
             if sizes.setdefault(label, size) != size:

@@ -207,9 +207,7 @@ def _launch_on_simulator(launch: Launch, arguments: list[Argument]) -> None:
             values.append(simulator.Buffer(parameter.name, _bytes_spanned(argument)))
         else:
             values.append(bytes(8) if argument is None else argument)
-    simulator.launch(
-        launch.compile().ptx, launch.variant.name, launch.grid, launch.block, values, launch.shared
-    )
+    simulator.launch(launch.compile().ptx, launch.variant.name, launch.grid, launch.block, values, launch.shared)
 
 
 def _bytes_spanned(tensor: torch.Tensor) -> np.ndarray:

@@ -25,6 +25,11 @@ def find_recipe(name: str) -> Path:
     raise ValueError(f"there is no recipe {name!r}: choose from {known}")
 
 
+def find_recipes(names: str) -> list[Path]:
+    """Takes names separated by commas or spaces; no name means all."""
+    return list(dict.fromkeys(map(find_recipe, names.replace(",", " ").split()))) or recipe_paths()
+
+
 @functools.cache
 def load_recipe(name: str) -> ModuleType:
     path = find_recipe(name)

@@ -1,29 +1,37 @@
 """One test is the same code on the GPU and on the simulator: take the `device` fixture."""
 
 from kernel_cookbook.cards import simulating
-from kernel_cookbook.loader import find_recipe
+from kernel_cookbook.loader import find_recipe, find_recipes
 
 import hypothesis
 import pytest
 import torch
 
-hypothesis.settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, max_examples=12
-)
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=12)
 hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
     parser.addoption("--recipes", default="", help="run only the tests of these recipes, as in 01,05")
+    parser.addoption("--require-gpu", action="store_true", help="stop if there is no GPU, instead of skipping")
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        torch.set_num_threads(1)  # the workers already fill the cores
+    if config.getoption("--require-gpu") and not torch.cuda.is_available():
+        raise pytest.UsageError("torch finds no GPU; `make test` runs without one")
+    try:
+        find_recipes(config.getoption("--recipes"))
+    except ValueError as error:
+        raise pytest.UsageError(str(error)) from None
 
 
 def pytest_collection_modifyitems(config, items):
-    wanted = {find_recipe(name) for name in config.getoption("--recipes").replace(",", " ").split()}
-    if wanted:
+    if names := config.getoption("--recipes"):
+        wanted = set(find_recipes(names))
         items[:] = [
-            item
-            for item in items
-            if wanted & {find_recipe(mark.args[0]) for mark in item.iter_markers("recipe")}
+            item for item in items if wanted & {find_recipe(m.args[0]) for m in item.iter_markers("recipe")}
         ]
     if not torch.cuda.is_available():
         for item in items:

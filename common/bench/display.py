@@ -55,7 +55,9 @@ def show_checks(console: rich.console.Console, tables: Sequence[Table]) -> None:
     rows = [row for table in tables for row in table.rows]
     passed = [row for row in rows if row.status == "ok"]
     failed = [(table, row) for table in tables for row in table.rows if row.status == "failed"]
-    summary = f"{tables[0].ladder}: {len(passed)} checks passed and {len(failed)} failed on {len(tables)} small cases"
+    summary = (
+        f"{tables[0].ladder}: {len(passed)} checks passed and {len(failed)} failed on {len(tables)} small cases"
+    )
     console.print(summary, style="red" if failed else "green")
     for table, row in failed:
         console.print(f"  {row.name} FAILED on {table.case}: {row.reason}", style="red", soft_wrap=True)
@@ -70,9 +72,7 @@ def show_table(console: rich.console.Console, table: Table, with_lines: bool = F
         figures = ["global read", "global written", "sectors a request", "bank conflicts", "on tensor cores"]
     else:
         title = f"{table.ladder}, {table.case}"
-        figures = (
-            ["time", "spread", table.unit, "vs best peer", "extra memory"] if table.kind == "timed" else []
-        )
+        figures = ["time", "spread", table.unit, "vs best peer", "extra memory"] if table.kind == "timed" else []
     shown = grid(title, ["rung", "what changed"], ["error", *figures])
     for row in table.rows:
         style = STYLES.get(row.status) or STYLES.get(row.role)
@@ -81,9 +81,7 @@ def show_table(console: rich.console.Console, table: Table, with_lines: bool = F
             error = "" if row.error is None else f"{row.error:.1e}"
             shown.add_row(row.name, idea, error, *_figures(table, row), style=style)
         else:
-            shown.add_row(
-                row.name, f"skipped: {row.reason}" if row.status == "skipped" else "FAILED", style=style
-            )
+            shown.add_row(row.name, f"skipped: {row.reason}" if row.status == "skipped" else "FAILED", style=style)
     console.print()
     console.print(shown)
     for row in table.rows:

@@ -24,6 +24,12 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
     add("--lines", action="store_true", help="simulate, and list the source lines that waste the most")
 
 
+def repeat_run_flags(flags: argparse.Namespace) -> list[str]:
+    """The command line that gives a recipe's process the same run flags."""
+    switches = [f"--{name}" for name in ("check", "full", "compile", "simulate", "lines") if getattr(flags, name)]
+    return switches + (["--arch", flags.arch] if flags.arch else [])
+
+
 def make_parser(recipe: Recipe, description: str) -> argparse.ArgumentParser:
     epilog = "\n".join(
         f"{ladder.name}\n  rungs: {', '.join(rung.name for rung in ladder.rungs)}\n"
@@ -63,9 +69,7 @@ def select(recipe: Recipe, flags: argparse.Namespace) -> list[tuple[Ladder, list
         for ladder in recipe.ladders
     ]
     chosen = [(ladder, rungs) for ladder, rungs in chosen if rungs]
-    fitting = [
-        (ladder, rungs) for ladder, rungs in chosen if set(flags.shape or ()) <= set(_size_names(ladder))
-    ]
+    fitting = [(ladder, rungs) for ladder, rungs in chosen if set(flags.shape or ()) <= set(_size_names(ladder))]
     if not fitting:
         known = " or from ".join(dict.fromkeys(", ".join(_size_names(ladder)) for ladder, _ in chosen))
         raise ValueError(f"--shape: choose sizes from {known}")

@@ -106,6 +106,4 @@ class Recipe:
     ladders: Sequence[Ladder]
     studies: Sequence[Study] = ()
     add_flags: Callable[[argparse.ArgumentParser], object] | None = None
-    demo: Callable[[Session], bool] | None = (
-        None  # runs first; True if the flags asked for it and nothing else
-    )
+    demo: Callable[[Session], bool] | None = None  # runs first; True if the flags asked for it and nothing else

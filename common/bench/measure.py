@@ -43,9 +43,7 @@ def count(ladder: Ladder, rungs: Sequence[Rung], case: Case) -> Table:
     return Table(ladder.name, repr(case), rows, kind="counted")
 
 
-def time(
-    ladder: Ladder, rungs: Sequence[Rung], peers: Sequence[Peer], case: Case, device: torch.device
-) -> Table:
+def time(ladder: Ladder, rungs: Sequence[Rung], peers: Sequence[Peer], case: Case, device: torch.device) -> Table:
     inputs = ladder.draw(case, device)
     needed = input_sets_needed(bytes_in(inputs), device)
     sets = [inputs, *(ladder.draw(case, device, seed) for seed in range(1, min(needed, MAX_INPUT_SETS)))]

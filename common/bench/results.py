@@ -41,9 +41,7 @@ class Table:
     def ratio(self, row: Row) -> float | None:
         """The row's speed over the fastest peer's: above 1 is faster."""
         peer = self.fastest("peer")
-        return (
-            peer.microseconds / row.microseconds if peer and peer.microseconds and row.microseconds else None
-        )
+        return peer.microseconds / row.microseconds if peer and peer.microseconds and row.microseconds else None
 
 
 @dataclass

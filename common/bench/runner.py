@@ -48,9 +48,7 @@ def describe(session: Session) -> str:
     if not session.simulated:
         return f"Running on {card.name} (sm_{card.arch})."
     why = "" if torch.cuda.is_available() else "torch finds no GPU. "
-    return (
-        f"{why}Simulating the {card.name} (sm_{card.arch}) on the CPU: real kernels, small shapes, no timing."
-    )
+    return f"{why}Simulating the {card.name} (sm_{card.arch}) on the CPU: real kernels, small shapes, no timing."
 
 
 def _run(recipe: Recipe, path: Path, title: str, session: Session, console: Console) -> int:
@@ -69,15 +67,11 @@ def _run(recipe: Recipe, path: Path, title: str, session: Session, console: Cons
         for study in recipe.studies:
             _study(study, session, console, result)
     if flags.json:
-        record.write_results(
-            flags.json, {path.stem: record.make_entry(path, result, session.device, flags.full)}
-        )
+        record.write_results(flags.json, {path.stem: record.make_entry(path, result, session.device, flags.full)})
     return 1 if result.failures() else 0
 
 
-def _climb(
-    ladder: Ladder, rungs: list[Rung], session: Session, console: Console, result: RecipeResult
-) -> None:
+def _climb(ladder: Ladder, rungs: list[Rung], session: Session, console: Console, result: RecipeResult) -> None:
     flags = session.flags
     if flags.check or not flags.shape:
         checks = [measure.check(ladder, rungs, case, session.device) for case in adjust(ladder.checks, flags)]

@@ -4,15 +4,14 @@ import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
 
 Call = Callable[[], Any]
 
-REPLAY_MS = (
-    1.0  # a graph repeats its calls until a replay lasts this long, which hides the cost of launching it
-)
+REPLAY_MS = 1.0  # a graph repeats its calls until a replay lasts this long, which hides the cost of launching it
 MAX_CALLS = 1024  # ... or until it holds this many
 ROUNDS = 15
 SLOW_ROUNDS, SLOW_MS = 3, 20.0  # a graph that takes longer than this is replayed less often
@@ -114,4 +113,4 @@ def _replay(graphs: Sequence[torch.cuda.CUDAGraph]) -> list[float]:
         graph.replay()
         event.record()
     torch.cuda.synchronize()
-    return [start.elapsed_time(end) for start, end in zip(events, events[1:])]
+    return [start.elapsed_time(end) for start, end in pairwise(events)]

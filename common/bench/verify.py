@@ -74,9 +74,7 @@ def compare(out: torch.Tensor, expected: torch.Tensor, bound: float | None = Non
         raise Mismatch("the output is all zeros")
     overall = (sum(float(want.double().square().sum()) for want in want_chunks) / out.numel()) ** 0.5
     # Near zero a format's values are evenly spaced, and no kernel can do better than that spacing.
-    spacing = (
-        torch.finfo(out.dtype).tiny * torch.finfo(out.dtype).eps if out.is_floating_point() and bound else 0
-    )
+    spacing = torch.finfo(out.dtype).tiny * torch.finfo(out.dtype).eps if out.is_floating_point() and bound else 0
 
     worst = 0.0
     for chunk, (got, want) in enumerate(zip(got_chunks, want_chunks)):

@@ -1,0 +1,47 @@
+# Every target finds a Python that has the packages, or sets up .venv: see tools/bootstrap.py.
+PYTHON ?= python3
+K ?=
+ARCH ?=
+ARGS ?=
+JOBS ?= auto
+
+# recipes/ holds the shim that makes common/ importable as kernel_cookbook.
+with_packages = @python="$$($(PYTHON) tools/bootstrap.py $(1))" && PYTHONPATH="$(CURDIR)/recipes$${PYTHONPATH:+:$$PYTHONPATH}" "$$python"
+cookbook = $(call with_packages) -m kernel_cookbook.cli
+pytest = $(call with_packages,--tests) -m pytest -n $(JOBS) --maxprocesses 8 --recipes "$(K)"
+flags = $(if $(ARCH),--arch $(ARCH)) $(ARGS)
+
+.PHONY: help run run-all check sanitize test test-gpu lint publish
+
+help: ## list the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
+	@echo
+	@echo '  K=01, K=softmax or K=01,05   only these recipes'
+	@echo '  ARCH=sm_75                   simulate that card: sm_75, sm_80, sm_86, sm_89, sm_90 or sm_120'
+	@echo '  ARGS="--full"                more flags for the recipes, or for pytest'
+
+run: ## run recipes one after another, with their full tables
+	$(cookbook) run --recipes "$(K)" $(flags)
+
+run-all: ## verify and time every rung; end with one table and out/results.json
+	$(cookbook) run-all --recipes "$(K)" $(flags)
+
+check: ## verify every rung on small cases; time nothing
+	$(cookbook) run-all --recipes "$(K)" --check $(flags)
+
+sanitize: ## run the checks under compute-sanitizer's memcheck and racecheck (needs a GPU)
+	$(cookbook) sanitize --recipes "$(K)" $(ARGS)
+
+test: ## run the tests on the simulator, and on the GPU too if there is one
+	$(pytest) $(ARGS)
+
+test-gpu: ## run only the tests that need a GPU
+	$(pytest) -m gpu --require-gpu $(ARGS)
+
+lint: ## run ruff and mypy (install them first)
+	$(call with_packages,--tests) -m ruff check
+	$(call with_packages,--tests) -m ruff format --check
+	$(call with_packages,--tests) tools/typecheck.py
+
+publish: ## merge out/results.json, from ARGS=--full, into docs/results and rewrite the figures in the docs
+	$(call with_packages) tools/publish.py out/results.json

@@ -1,0 +1,110 @@
+"""What must hold for every rung of every recipe."""
+
+import subprocess
+import sys
+from contextlib import suppress
+
+from kernel_cookbook.bench import Unsupported, measure
+from kernel_cookbook.bench.timing import tensors_in
+from kernel_cookbook.bench.verify import BOUNDS, compare
+from kernel_cookbook.cards import SIMULATED_CARDS, card_of, simulating
+from kernel_cookbook.kernel import planning
+from kernel_cookbook.loader import RECIPES, load_recipe, recipe_paths
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+CPU = torch.device("cpu")
+LADDERS = [(path.stem, ladder) for path in recipe_paths() for ladder in load_recipe(path.stem).RECIPE.ladders]
+every_rung = pytest.mark.parametrize(
+    ("ladder", "rung"),
+    [
+        pytest.param(ladder, rung, id=f"{name}-{ladder.name}-{rung.name}", marks=pytest.mark.recipe(name))
+        for name, ladder in LADDERS
+        for rung in ladder.rungs
+    ],
+)
+every_recipe = pytest.mark.parametrize(
+    "path", [pytest.param(path, id=path.stem, marks=pytest.mark.recipe(path.stem)) for path in recipe_paths()]
+)
+
+
+def launches_of(ladder, rung):
+    with planning() as launches:
+        for case in [*ladder.checks, *ladder.counted]:
+            with suppress(Unsupported):
+                rung.run(*ladder.draw(case, CPU))
+    return launches
+
+
+@every_rung
+def test_passes_its_checks(ladder, rung, any_card):
+    rows = [measure.check(ladder, [rung], case, any_card).rows[0] for case in ladder.checks]
+    assert [row.reason for row in rows if row.status == "failed"] == []
+    assert any(row.status == "ok" for row in rows), [row.reason for row in rows]
+
+
+@every_rung
+@pytest.mark.parametrize("arch", SIMULATED_CARDS)
+def test_compiles_and_fits_in_shared_memory(ladder, rung, arch):
+    with simulating(arch):
+        launches = launches_of(ladder, rung)
+    assert launches
+    for launch in launches:
+        assert launch.compile().static_shared_bytes + launch.shared <= SIMULATED_CARDS[arch].shared_limit
+
+
+@pytest.mark.gpu
+@every_rung
+def test_simulator_agrees_with_the_gpu(ladder, rung):
+    """Integers agree exactly. Floats differ where the hardware approximates or sums in another order."""
+    arch = f"sm_{card_of(torch.device('cuda')).arch}"
+    if arch not in SIMULATED_CARDS:
+        pytest.skip(f"{arch} is not simulated")
+    compared = 0
+    for case in ladder.checks:
+        inputs = ladder.draw(case, CPU)
+        on_gpu = tree_map_only(torch.Tensor, torch.Tensor.cuda, inputs)
+        with suppress(Unsupported), simulating(arch):
+            for real, simulated in zip(tensors_in(rung.run(*on_gpu)), tensors_in(rung.run(*inputs)), strict=True):
+                compare(simulated, real.cpu().double(), BOUNDS.get(real.dtype, 0.0) / 2)
+                compared += 1
+    assert compared
+
+
+@every_recipe
+def test_runs_as_a_script_from_any_folder(path, tmp_path):
+    run = subprocess.run([sys.executable, path, "--simulate"], cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "Simulating the H100" in run.stdout
+    assert "not speeds" in run.stdout
+
+
+@every_recipe
+def test_has_the_shape_of_a_recipe(path):
+    source = path.read_text("utf-8")
+    assert source.isascii()
+    assert "sys.path" not in source
+    sections = [line.split()[0] for line in load_recipe(path.stem).__doc__.splitlines()[1:] if line[:1].isalpha()]
+    assert [name for name in sections if name != "Borrows"] == [
+        "Problem",
+        "Cost",
+        "Idea",
+        "Paper",
+        "Limits",
+        "Try",
+    ]
+
+
+def test_importing_the_recipes_compiles_and_prints_nothing(tmp_path):
+    script = """
+import kernel_cookbook, torch
+from kernel_cookbook import compiler, loader
+for path in loader.recipe_paths():
+    loader.load_recipe(path.stem)
+assert compiler.compile_cuda.cache_info().misses == 0
+assert not torch.cuda.is_initialized()
+"""
+    run = subprocess.run([sys.executable, "-c", script], cwd=RECIPES, capture_output=True, text=True)
+    assert (run.returncode, run.stdout, run.stderr) == (0, "", "")

@@ -1,0 +1,159 @@
+"""A recipe's command line, and the run of all recipes, on a toy recipe."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+from kernel_cookbook import cli, loader
+from kernel_cookbook.bench import Peer, measure, record, runner, timing
+from kernel_cookbook.compiler import compile_cuda
+
+import pytest
+import torch
+
+TOY = '''"""90 Toy: doubles a vector."""
+from functools import partial
+from kernel_cookbook.bench import *
+from kernel_cookbook.kernel import Kernel
+from kernel_cookbook.memory import empty
+import torch
+
+TIMES = Kernel(r"""
+extern "C" __global__ void times(const T* x, T* y, int n) {
+    if (global_thread_id() < n) y[global_thread_id()] = T(FACTOR * x[global_thread_id()]);
+}
+""")
+
+def times(factor, x):
+    y = empty(x.shape, x.dtype, x.device)
+    TIMES(len(x) // 128 + 1, 128, (x, y, len(x)), T=x.dtype, FACTOR=factor)
+    return y
+
+def refuses(x):
+    raise Unsupported("needs a newer card")
+
+def inputs(dtype, device, n):
+    return (torch.randn(n, dtype=dtype, device=device),)
+
+cases = [Case(torch.float32, n=256)]
+rungs = [Rung("right", "", partial(times, 2)), Rung("wrong", "", partial(times, 3)), Rung("picky", "", refuses)]
+work = lambda x: Work(2 * x.nbytes, "GB/s")
+RECIPE = Recipe([Ladder("toy", inputs, close_to(lambda x: 2 * x.double()), work, rungs, [], *[cases] * 4)])
+if __name__ == "__main__":
+    main(RECIPE)
+'''
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """A recipes folder of our own: one with a wrong rung, one that crashes, one that is right."""
+    monkeypatch.setenv("PYTHONPATH", str(loader.RECIPES))
+    monkeypatch.setattr(loader, "RECIPES", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "90_toy.py").write_text(TOY)
+    (tmp_path / "91_crash.py").write_text("import os; print('last words'); os._exit(7)")
+    (tmp_path / "92_fine.py").write_text(TOY.replace("times, 3", "times, 2"))
+    return tmp_path
+
+
+@pytest.fixture
+def toy(folder):
+    return loader.load_recipe("90_toy")
+
+
+def run(toy, folder, *arguments):
+    return runner.run(toy.RECIPE, folder / "90_toy.py", toy.__doc__, ["--simulate", *arguments])
+
+
+def test_a_wrong_rung_fails_the_run_and_gets_no_figures(toy, folder, capsys):
+    assert run(toy, folder, "--json", "toy.json") == 1
+    document = json.loads((folder / "toy.json").read_text())
+    entry = document["recipes"]["90_toy"]
+    assert (document["version"], entry["simulated"], entry["arch"]) == (1, True, "sm_90")
+    right, wrong, picky = record.result_of(entry).tables[-1].rows
+    assert (right.status, right.counts["global_read"], right.microseconds) == ("ok", 1024, None)
+    assert (wrong.status, wrong.counts) == ("failed", None)
+    assert (picky.status, picky.reason) == ("skipped", "needs a newer card")
+    assert "wrong FAILED" in capsys.readouterr().out
+
+
+def test_flags_choose_rung_shape_dtype_and_card(toy, folder, capsys):
+    assert (
+        run(toy, folder, "--rung", "right", "--shape", "n=77", "--dtype", "bf16", "--arch", "sm_75", "--lines")
+        == 0
+    )
+    printed = capsys.readouterr().out
+    assert all(text in printed for text in ("toy, bf16 n=77", "Simulating the T4", "90_toy.py:10"))
+
+
+@pytest.mark.parametrize(("flags", "message"), [("--rung nope", "choose from right"), ("--shape m=3", "from n")])
+def test_a_mistyped_name_lists_the_choices(toy, folder, capsys, flags, message):
+    assert run(toy, folder, *flags.split()) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_emitted_cuda_stands_alone(toy, folder):
+    assert run(toy, folder, "--emit-cuda", "cu") == 0
+    file = folder / "cu/right.times.cu"
+    assert ".entry times" in compile_cuda(file.read_text(), 80).ptx
+    if shutil.which("nvcc"):
+        subprocess.run(["nvcc", "-std=c++17", "-arch=sm_80", "-cubin", file], check=True)
+
+
+def test_run_all_goes_on_past_failures(folder, capsys):
+    assert cli.main(["run-all", "--simulate"]) == 1
+    recipes = record.read_results(folder / "out/results.json")["recipes"]
+    failures = {name: record.result_of(entry).failures() for name, entry in recipes.items()}
+    assert len(failures["90_toy"]) == 2
+    assert (failures["91_crash"], failures["92_fine"]) == (["exit status 7: last words"], [])
+    assert "FAILED: 90_toy, 91_crash" in capsys.readouterr().out
+
+
+def test_an_unknown_recipe_lists_the_recipes(folder, capsys):
+    assert cli.main(["run", "--recipes", "77"]) == 2
+    assert "there is no recipe '77': choose from 90_toy" in capsys.readouterr().err
+
+
+def test_the_source_hash_covers_borrowed_recipes(folder):
+    (folder / "93_borrower.py").write_text('load_recipe("92")')
+    before = record.source_hash(folder / "93_borrower.py")
+    (folder / "90_toy.py").write_text("changed")
+    assert record.source_hash(folder / "93_borrower.py") == before
+    (folder / "92_fine.py").write_text("changed")
+    assert record.source_hash(folder / "93_borrower.py") != before
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [('{"version": 2}', "format version 2"), ("[", "not a results file")]
+)
+def test_a_foreign_results_file_is_refused(tmp_path, text, message):
+    (tmp_path / "results.json").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        record.read_results(tmp_path / "results.json")
+
+
+def test_a_missing_package_prints_the_command_that_mends_it():
+    run = subprocess.run([sys.executable, "-S", loader.find_recipe("01")], capture_output=True, text=True)
+    assert run.returncode == 1
+    assert run.stderr.count("\n") == 1
+    assert "torch is not installed. Run:" in run.stderr
+    assert "-m pip install -r" in run.stderr
+
+
+@pytest.mark.gpu
+def test_only_right_rungs_and_like_peers_are_timed(toy):
+    (ladder,) = toy.RECIPE.ladders
+    peers = [Peer("torch", lambda x: lambda: 2 * x), Peer("other work", lambda x: lambda: 3 * x)]
+    table = measure.time(ladder, ladder.rungs, peers, toy.Case(torch.float32, n=1 << 22), torch.device("cuda"))
+    assert [row.name for row in table.rows if row.microseconds] == ["right", "torch"]
+    assert [row.status for row in table.rows] == ["ok", "failed", "skipped", "ok", "skipped"]
+
+
+@pytest.mark.gpu
+def test_input_sets_exceed_twice_the_l2_cache():
+    device = torch.device("cuda")
+    for size in (1 << 20, 1 << 34):
+        assert (
+            timing.input_sets_needed(size, device) * size > 2 * torch.cuda.get_device_properties(0).L2_cache_size
+        )

@@ -1,0 +1,88 @@
+"""Prints the path of a Python that has the packages: this one if it does, else .venv, set up first if need be.
+
+Usage: bootstrap.py [--tests]. It uses the standard library alone, and the network only to install.
+"""
+
+import ctypes
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+VENV = ROOT / ".venv"
+VENV_PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+
+MODULES = ["torch", "numpy", "rich", "huggingface_hub", "safetensors", "tokenizers"]
+TEST_MODULES = ["hypothesis", "pytest", "xdist", "transformers"]
+CUDA_13_PACKAGES = ("cuda-bindings", "nvidia-cuda-nvrtc", "cupy-cuda13x")
+CUDA_12_PACKAGES = ["cuda-bindings>=12.8,<13", "nvidia-cuda-nvrtc-cu12", "cupy-cuda12x>=14"]
+LAST_TORCH_FOR_CUDA_12 = "torch<2.11"  # PyPI's later builds need a CUDA 13 driver
+
+
+def driver_cuda_major() -> int | None:
+    """The newest CUDA that the NVIDIA driver supports, or None if there is no driver."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
+        return None
+    version = ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000 or None
+
+
+def has_packages(tests: bool) -> bool:
+    modules = MODULES + (TEST_MODULES if tests else []) + (["cupy"] if driver_cuda_major() else [])
+    try:
+        importlib.import_module("cuda.bindings.nvrtc").nvrtcVersion()
+    except (ImportError, RuntimeError):
+        return False
+    return all(importlib.util.find_spec(module) for module in modules)
+
+
+def read_requirements(name: str) -> list[str]:
+    return [line for line in (ROOT / name).read_text("utf-8").splitlines() if line and not line.startswith("#")]
+
+
+def requirements_for(torch_cuda: str, tests: bool) -> list[str]:
+    """requirements.txt, with the CUDA packages that match torch's CUDA version, such as "12.8" or "None"."""
+    lines = read_requirements("requirements.txt") + (read_requirements("requirements-test.txt") if tests else [])
+    if torch_cuda.startswith("12"):
+        return [line for line in lines if not line.startswith(CUDA_13_PACKAGES)] + CUDA_12_PACKAGES
+    return lines
+
+
+def set_up_venv(tests: bool) -> None:
+    def install(*requirements: str) -> None:
+        subprocess.run([VENV_PYTHON, "-m", "pip", "install", *requirements], stdout=sys.stderr, check=True)
+
+    print(f"Installing the packages into {VENV}. This happens once.", file=sys.stderr)
+    if not VENV_PYTHON.exists():
+        venv.create(VENV, with_pip=True)
+    torch = [line for line in read_requirements("requirements.txt") if re.match(r"torch\b", line)]
+    install(*torch, "numpy", *([LAST_TORCH_FOR_CUDA_12] if driver_cuda_major() == 12 else []))
+    ask = [str(VENV_PYTHON), "-c", "import torch; print(torch.version.cuda)"]
+    install(*requirements_for(subprocess.check_output(ask, text=True), tests))
+
+
+def main(flags: list[str]) -> None:
+    tests = "--tests" in flags
+    if "--probe" in flags:
+        sys.exit(0 if has_packages(tests) else 1)
+    # On macOS nothing that pip installs would help; the cookbook itself says what does.
+    if sys.platform == "darwin" or has_packages(tests):
+        print(sys.executable)
+        return
+    if not VENV_PYTHON.exists() or subprocess.run([VENV_PYTHON, __file__, "--probe", *flags]).returncode:
+        try:
+            set_up_venv(tests)
+        except subprocess.CalledProcessError:
+            sys.exit(f"Could not set up {VENV}: the cause is above. Run the same command to try again.")
+    print(VENV_PYTHON)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
