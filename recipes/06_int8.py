@@ -472,12 +472,13 @@ __device__ void copy_tile(i8* tile, const i8* from, int rows, int k, int K) {
     constexpr int ROWS_AT_ONCE = THREADS / CHUNKS;
     int row = threadIdx.x / CHUNKS;
     int chunk = threadIdx.x % CHUNKS;
-    int valid_rows = k + chunk * CHUNK < K ? rows : 0;
+    int rows_left = k + chunk * CHUNK < K ? rows - row : 0;
     from += i64(row) * K + k + chunk * CHUNK;
 #pragma unroll
     for (int r = 0; r < ROWS; r += ROWS_AT_ONCE) {
         int place = SHUFFLED ? place_of(row + r % 32) : row + r % 32;
-        cp_async(tile + chunk_at(place, chunk) + r / 32 * 32 * BK, from + i64(r) * K, row + r < valid_rows);
+        cp_async(tile + chunk_at(place, chunk) + r / 32 * 32 * BK, from, r < rows_left);
+        from += ROWS_AT_ONCE * K;
     }
 }
 
@@ -485,15 +486,19 @@ __device__ void copy_tile(i8* tile, const i8* from, int rows, int k, int K) {
 struct Fragments {
     u32 x[WM / 16][4], w[WN / 16][4];
 
+    // The blocks of x arrive column by column and those of W row by row. Then each operand of an mma lies in
+    // neighbouring registers, as the hardware needs; in any other order the compiler has to copy them.
     __device__ void load(const i8* stage, int warp_m, int warp_n, int step) {
-        stage += chunk_at(lane_id() % 16, 2 * step + lane_id() / 16);
+        int lane = lane_id();
+        const i8* x_row = stage + warp_m * BK + chunk_at(lane % 16, 2 * step + lane / 16);
+        const i8* w_row = stage + (BM + warp_n) * BK + chunk_at(lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2);
 #pragma unroll
         for (int i = 0; i < WM / 16; i++) {
-            ldmatrix(x[i], stage + (warp_m + 16 * i) * BK);
+            ldmatrix(x[i], x_row + 16 * i * BK);
         }
 #pragma unroll
         for (int j = 0; j < WN / 16; j++) {
-            ldmatrix(w[j], stage + (BM + warp_n + 16 * j) * BK);
+            ldmatrix(w[j], w_row + 16 * j * BK);
         }
     }
 
@@ -502,7 +507,7 @@ struct Fragments {
         for (int i = 0; i < WM / 16; i++) {
 #pragma unroll
             for (int j = 0; j < WN / 8; j++) {
-                mma<i8>(P[i][j], x[i], w[j / 2][j % 2], w[j / 2][j % 2 + 2]);
+                mma<i8>(P[i][j], x[i], w[j / 2][j % 2 * 2], w[j / 2][j % 2 * 2 + 1]);
             }
         }
     }
@@ -512,15 +517,15 @@ struct Fragments {
 struct alignas(16) Run {
     T value[8];
 
-    __device__ void store(T* row, int n, int N) const {
+    __device__ void store(T* to, int n, int N) const {
         if (N % 8 == 0) {
-            *reinterpret_cast<Run*>(row + n) = *this;
+            *reinterpret_cast<Run*>(to) = *this;
             return;
         }
 #pragma unroll
         for (int c = 0; c < 8; c++) {
             if (n + c < N) {
-                row[n + c] = value[c];
+                to[c] = value[c];
             }
         }
     }
@@ -529,6 +534,11 @@ struct alignas(16) Run {
 // The epilogue. This lane has rows m, m + 8, ..., and in each of them runs that start at n, n + 32, ...
 __device__ void store_sums(const int (&P)[WM / 16][WN / 8][4], const float* Sx, const float* Sw, const BIAS* bias,
                            T* y, int m, int n, int M, int N) {
+    float row_scale[WM / 8];
+#pragma unroll
+    for (int r = 0; r < WM / 8; r++) {
+        row_scale[r] = FUSED && m + 8 * r < M ? Sx[m + 8 * r] : 0.0f;
+    }
 #pragma unroll
     for (int j = 0; j < WN / 8; j += 4, n += 32) {
         float scale[8], shift[8];
@@ -545,9 +555,9 @@ __device__ void store_sums(const int (&P)[WM / 16][WN / 8][4], const float* Sx, 
 #pragma unroll
                 for (int c = 0; c < 8; c++) {
                     int sum = P[r / 2][j + c / 2][r % 2 * 2 + c % 2];
-                    run.value[c] = FUSED ? T(Sx[row] * scale[c] * float(sum) + shift[c]) : T(sum);
+                    run.value[c] = FUSED ? T(row_scale[r] * scale[c] * float(sum) + shift[c]) : T(sum);
                 }
-                run.store(y + i64(row) * N, n, N);
+                run.store(y + i64(row) * N + n, n, N);
             }
         }
     }
@@ -716,7 +726,7 @@ def quantized_layer(
     """One of GPT-2's linear layers. With no `quantize` for x, torch multiplies it by the rounded weights."""
     if name == "head":
         return gpt2.plain_linear(name, x, weight, bias)
-    w = per_row(weight)
+    w = per_row(dense(weight))
     if quantize is None:
         return gpt2.plain_linear(name, x, restored(w).float(), bias)
     a = Linear(quantize(dense(x)), w, bias, torch.float32)
