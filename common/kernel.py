@@ -122,6 +122,10 @@ def planning() -> Iterator[list[Launch]]:
         _planned.reset(token)
 
 
+def is_planning() -> bool:
+    return _planned.get() is not None
+
+
 def precompile(calls: Iterable[Callable[[], object]]) -> None:
     """Compiles on all cores what `calls` would launch. A call that fails here fails again when it is made."""
     with planning() as launches:

@@ -94,7 +94,7 @@ class Checkpoint:
         config = self.files.find("config.json")
         if config is None:
             raise ValueError(f"{self.name!r} has no config.json, so it is not a checkpoint")
-        self.config = read_json(config)
+        self.folder, self.config = config.parent, read_json(config)
 
     def special_tokens(self, key: str, vocabulary: int) -> tuple[int, ...]:
         """The ids under "bos_token_id" or "eos_token_id". generation_config.json overrides config.json."""

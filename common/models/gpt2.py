@@ -33,9 +33,13 @@ class Config:
         return self.width // self.heads
 
     @property
-    def block_parameters(self) -> int:
-        """In the matrices of all the blocks."""
-        return self.layers * self.width * (4 * self.width + 2 * self.hidden)
+    def parameters(self) -> int:
+        """In the matrices that a token passes through: the blocks' and the head."""
+        return self.width * (self.layers * (4 * self.width + 2 * self.hidden) + self.vocabulary)
+
+    @property
+    def cache_elements(self) -> int:
+        return 2 * self.layers * self.context * self.width
 
     def attention_scale(self, layer: int) -> float:
         scale = self.head_size**-0.5 if self.scale_by_head_size else 1.0
@@ -72,7 +76,7 @@ class Weights:
 
     def to(self, device: torch.device | str, dtype: torch.dtype) -> "Weights":
         def move(x: Tensor) -> Tensor:
-            return x.to(device, dtype).contiguous()
+            return x.to(device).to(dtype).contiguous()
 
         def move_pair(pair: Any) -> Any:
             return pair._make(map(move, pair))
@@ -145,6 +149,32 @@ def random_weights(config: Config, device: torch.device | str = "cpu", seed: int
         return noise / math.sqrt(shape[0] if key.startswith("h.") else config.width / 4)
 
     return _assemble(config, draw)
+
+
+def config_json(config: Config) -> dict[str, Any]:
+    """The inverse of read_config."""
+    return {
+        "model_type": "gpt2",
+        "n_embd": config.width,
+        "n_head": config.heads,
+        "n_layer": config.layers,
+        "n_inner": config.hidden,
+        "vocab_size": config.vocabulary,
+        "n_positions": config.context,
+        "layer_norm_epsilon": config.eps,
+        "scale_attn_weights": config.scale_by_head_size,
+        "scale_attn_by_inverse_layer_idx": config.scale_by_layer,
+    }
+
+
+def state_dict(weights: Weights) -> dict[str, Tensor]:
+    """The inverse of read_weights, under the names of transformers' GPT2LMHeadModel."""
+    names = ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj")
+    parts = {f"h.{i}.{name}": part for i, block in enumerate(weights.blocks) for name, part in zip(names, block)}
+    tensors = {"wte.weight": weights.tokens, "wpe.weight": weights.positions}
+    for name, (weight, bias) in {**parts, "ln_f": weights.final_norm}.items():
+        tensors |= {f"{name}.weight": weight.t(), f"{name}.bias": bias}
+    return {f"transformer.{key}": tensor for key, tensor in tensors.items()} | {"lm_head.weight": weights.head}
 
 
 def _assemble(config: Config, get: Callable[..., Tensor]) -> Weights:

@@ -1,0 +1,74 @@
+"""A model recipe's own flags, and what --prompt does."""
+
+import argparse
+import sys
+import time
+import warnings
+from collections.abc import Callable
+
+from ..bench import Session
+from ..bench.runner import describe
+from .loading import PRECISIONS
+from .model import Model
+
+DEFAULT_MODEL = "gpt2"
+DEFAULT_PROMPT = "The quick brown fox"
+DEFAULT_TOKENS, SIMULATED_TOKENS = 64, 8
+WRITING_FLAGS = ("prompt", "max_tokens", "temperature", "top_k", "top_p", "seed")
+MEASURING_FLAGS = ("check", "full", "compile", "lines", "rung", "json", "emit_cuda")
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the model").add_argument
+    add("--model", metavar="NAME", help=f"a hub name or a folder (default: {DEFAULT_MODEL})")
+    add("--precision", metavar="NAME", help=f"{', '.join(PRECISIONS)} (default: fp16)")
+    add = parser.add_argument_group("writing text, instead of measuring").add_argument
+    add("--prompt", metavar="TEXT", help="continue this text")
+    add("--max-tokens", type=int, metavar="N", help=f"default: {DEFAULT_TOKENS}; simulated, {SIMULATED_TOKENS}")
+    add("--temperature", type=float, metavar="T", help="default: 0, greedy; 1 with --top-k, --top-p or --seed")
+    add("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
+    add("--top-p", type=float, metavar="P", help="draw from the likeliest tokens that hold this much probability")
+    add("--seed", type=int, metavar="N", help="draw the same tokens on every run")
+
+
+def given(flags: argparse.Namespace, names: tuple[str, ...]) -> list[str]:
+    """Those of the flags that are on the command line, as they are spelled there."""
+    values = {name: getattr(flags, name) for name in names}
+    return ["--" + name.replace("_", "-") for name, v in values.items() if v is not None and v is not False]
+
+
+def wants_text(session: Session) -> bool:
+    """The simulator cannot time a real model, so there --model alone means text too."""
+    flags = session.flags
+    writing, measuring = given(flags, WRITING_FLAGS), given(flags, MEASURING_FLAGS)
+    if writing and measuring:
+        raise ValueError(f"{writing[0]} writes text and {measuring[0]} is for measuring: leave one out")
+    return bool(writing) or (session.simulated and flags.model is not None and not measuring)
+
+
+def write_text(session: Session, load: Callable[[str], Model]) -> None:
+    """The text goes to standard output, and everything else to standard error."""
+    flags = session.flags
+    print(describe(session), file=sys.stderr)
+    model = load(DEFAULT_MODEL if flags.model is None else flags.model)
+    prompt = DEFAULT_PROMPT if flags.prompt is None else flags.prompt
+    settings = {name: getattr(flags, name) for name in WRITING_FLAGS[1:] if getattr(flags, name) is not None}
+    settings.setdefault("max_tokens", SIMULATED_TOKENS if session.simulated else DEFAULT_TOKENS)
+    settings.setdefault("temperature", 1.0 if settings.keys() & {"top_k", "top_p", "seed"} else 0.0)
+
+    start = time.perf_counter()
+    with warnings.catch_warnings(record=True) as notes:
+        pieces = model.stream(prompt, **settings)
+        _show(prompt)
+        for piece in pieces:
+            _show(piece)
+    _show("\n")
+    for note in notes:
+        print(note.message, file=sys.stderr)
+    print(f"[{time.perf_counter() - start:.1f} s, loading the kernels included]", file=sys.stderr)
+
+
+def _show(text: str) -> None:
+    """Characters that the terminal's encoding lacks become question marks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)

@@ -1,0 +1,62 @@
+"""What from_pretrained settles before it allocates: the precision, the device, and whether the model fits."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from ..cards import card_of
+from ..workload import admit
+from .progress import working
+
+# The dtype of the KV cache, of prefill's activations and, but for INT8, of the weights.
+PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "int8": torch.float16}
+
+
+def check_precision(precision: object) -> None:
+    choices = ", ".join(map(repr, PRECISIONS))
+    if not isinstance(precision, str):
+        raise TypeError(f"precision must be one of the strings {choices}, not {precision!r}")
+    if precision == "int4":
+        raise ValueError(f"precision 'int4' is not implemented: choose from {choices}")
+    if precision not in PRECISIONS:
+        raise ValueError(f"precision must be one of {choices}, not {precision!r}")
+
+
+def choose_device(device: str | torch.device | None) -> torch.device:
+    """By default the current GPU if there is one, and otherwise the CPU, which means the simulator."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        chosen = torch.device(device)
+    except (RuntimeError, TypeError):
+        chosen = None
+    if chosen is None or chosen.type not in ("cpu", "cuda"):
+        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {device!r}")
+    if chosen.type == "cpu":
+        return torch.device("cpu")
+    if (chosen.index or 0) >= torch.cuda.device_count():
+        found = torch.cuda.device_count()
+        raise ValueError(f"device is {device!r}, but torch finds {found} GPUs: 'cpu' runs on the simulator")
+    card_of(chosen)  # refuses a card that is too old
+    return torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
+
+
+@contextmanager
+def making_room(parameters: int, cache_elements: int, precision: str, device: torch.device) -> Iterator[None]:
+    """Surrounds the building of an engine. Refuses at once a model that cannot fit, or be quantised in time."""
+    size = PRECISIONS[precision].itemsize
+    quantised = parameters if precision == "int8" else 0
+    if device.type == "cuda":
+        needed = (quantised or parameters * size) + cache_elements * size
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        free = torch.cuda.mem_get_info(device)[0] + unused
+        if needed > free:
+            raise ValueError(
+                f"the model needs at least {needed / 1e9:.1f} GB in {precision} and {device} has"
+                f" {free / 1e9:.1f} GB free: choose a smaller precision or model"
+            )
+    admit("quantising the model", device, elements=quantised)
+    # Tensors made in inference mode could not be updated outside it.
+    with torch.inference_mode(False), working("the quantisation of the weights", device, quantised):
+        yield

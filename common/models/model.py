@@ -1,0 +1,225 @@
+"""What kc.from_pretrained returns: checks the arguments, and turns an engine's tokens into text."""
+
+import functools
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from numbers import Integral
+from typing import Any, overload
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..inputs import check_number
+from ..workload import admit
+from .checkpoint import Checkpoint
+from .generation import Engine, Sampling, batches
+from .progress import working
+from .tokenizer import Tokenizer
+
+Ids = Sequence[int] | Tensor | np.ndarray
+
+
+class Model:
+    """A language model on one device. Calls from several threads, and streams that overlap, take turns."""
+
+    def __init__(self, engine: Engine, checkpoint: Checkpoint | None = None) -> None:
+        """The checkpoint gives the tokenizer and the start and end tokens; without one there are only ids."""
+        self.device, self.vocabulary, self.context = engine.device, engine.vocabulary, engine.context
+        self._engine, self._checkpoint = engine, checkpoint
+        self._start_tokens, self._end_tokens = (
+            checkpoint.special_tokens(key, self.vocabulary) if checkpoint else ()
+            for key in ("bos_token_id", "eos_token_id")
+        )
+        self._lock = threading.Lock()
+        self._owner: object = None  # the generation whose sequence the engine holds
+        self._last_use = torch.cuda.Event() if self.device.type == "cuda" else None
+        if self._last_use:
+            self._last_use.record(torch.cuda.current_stream(self.device))
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        if self._checkpoint is None:
+            raise ValueError("this model has no tokenizer: use generate_ids")
+        return Tokenizer(self._checkpoint)
+
+    @overload
+    def generate(
+        self,
+        prompt: str,
+        *,
+        max_tokens: int = ...,
+        temperature: float = ...,
+        top_k: int = ...,
+        top_p: float = ...,
+        seed: int | None = ...,
+    ) -> str: ...
+    @overload
+    def generate(
+        self,
+        prompt: list[str] | tuple[str, ...],
+        *,
+        max_tokens: int = ...,
+        temperature: float = ...,
+        top_k: int = ...,
+        top_p: float = ...,
+        seed: int | None = ...,
+    ) -> list[str]: ...
+    def generate(
+        self,
+        prompt: str | list[str] | tuple[str, ...],
+        *,
+        max_tokens: int = 64,
+        temperature: float = 1.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+    ) -> str | list[str]:
+        """The text that follows the prompt, or each of a list of prompts. Temperature 0 is greedy.
+
+        It ends after max_tokens, before an end token, or with a warning where the context is full.
+        """
+        prompts = prompt if isinstance(prompt, list | tuple) else [prompt]
+        runs = self._runs(list(map(self._encode, prompts)), max_tokens, temperature, top_k, top_p, seed)
+        texts = list(map(self.tokenizer.decode, map(list, runs)))
+        return texts if prompts is prompt else texts[0]
+
+    def generate_ids(
+        self,
+        token_ids: Ids | Sequence[Ids],
+        *,
+        max_tokens: int = 64,
+        temperature: float = 1.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+    ) -> list[Any]:
+        """As `generate`, from ids to the new ids; a list of lists gives a list of lists."""
+        items = _as_list(token_ids)
+        several = bool(items) and (isinstance(items[0], list | tuple) or getattr(items[0], "ndim", 0) > 0)
+        prompts = [self._check_ids("token_ids", ids) for ids in (items if several else [items])]
+        new = list(map(list, self._runs(prompts, max_tokens, temperature, top_k, top_p, seed)))
+        return new if several else new[0]
+
+    def stream(
+        self,
+        prompt: str,
+        *,
+        max_tokens: int = 64,
+        temperature: float = 1.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+    ) -> Iterator[str]:
+        """As `generate`, in pieces as they are made. A piece never ends inside a character."""
+        (run,) = self._runs([self._encode(prompt)], max_tokens, temperature, top_k, top_p, seed)
+        return self.tokenizer.pieces(run)
+
+    def logits(self, token_ids: Ids) -> Tensor:
+        """fp32 [n, vocabulary] on the model's device. Row i scores the token that follows token_ids[: i + 1]."""
+        ids = self._check_ids("token_ids", token_ids)
+        if not ids:
+            return torch.empty((0, self.vocabulary), dtype=torch.float32, device=self.device)
+        multiply_adds = len(ids) * self._engine.multiply_adds_a_token
+        admit("logits", self.device, multiply_adds=multiply_adds)
+        with self._turn(None), working(f"{len(ids)} tokens", self.device, multiply_adds):
+            return self._engine.logits(ids)
+
+    def _encode(self, prompt: object) -> list[int]:
+        if not isinstance(prompt, str):
+            raise TypeError(f"prompt must be a string, not {type(prompt).__name__}: generate_ids takes ids")
+        return self._check_ids("prompt", self.tokenizer.encode(prompt))
+
+    def _check_ids(self, name: str, ids: object) -> list[int]:
+        items = _as_list(ids)
+        if len(items) > self.context:
+            raise ValueError(f"{name} has {len(items)} tokens and the context holds {self.context}: shorten it")
+        return [_check_integer(f"each id of {name}", item, 0, self.vocabulary - 1) for item in items]
+
+    def _runs(
+        self,
+        prompts: list[list[int]],
+        max_tokens: int,
+        temperature: float,
+        top_k: int,
+        top_p: float,
+        seed: int | None,
+    ) -> list[Iterator[int]]:
+        """Checks everything, and gives each prompt's new tokens. No work starts until they are read."""
+        max_tokens = _check_integer("max_tokens", max_tokens, 0)
+        temperature, top_p = check_number("temperature", temperature), check_number("top_p", top_p)
+        if temperature < 0:
+            raise ValueError(f"temperature must be 0 (greedy) or more, not {temperature}")
+        if not 0 <= top_p <= 1:
+            raise ValueError(f"top_p must be from 0 to 1, not {top_p}")
+        top_k = min(_check_integer("top_k", top_k, 0), self.vocabulary)
+        if seed is not None:
+            seed = _check_integer("seed", seed, -(2**63), 2**64 - 1)
+            seed = (seed + 2**63) % 2**64 - 2**63  # the same 64 bits, signed
+        if not all(prompts) and not self._start_tokens:
+            raise ValueError("the prompt is empty, and the model has no bos_token_id to start from")
+        prompts = [ids or [self._start_tokens[0]] for ids in prompts]
+        tokens = sum(min(len(ids) + max_tokens, self.context) - 1 for ids in prompts) if max_tokens else 0
+        admit("generation", self.device, multiply_adds=tokens * self._engine.multiply_adds_a_token)
+        return [
+            self._tokens(
+                ids, max_tokens, Sampling(temperature, top_k, top_p, _fresh_seed() if seed is None else seed)
+            )
+            for ids in prompts
+        ]
+
+    def _tokens(self, prompt: list[int], max_tokens: int, sampling: Sampling) -> Iterator[int]:
+        ids, end = list(prompt), min(len(prompt) + max_tokens, self.context)
+        me = object()
+        while len(ids) < end:
+            with self._turn(me) as is_new_owner:
+                if is_new_owner:  # at the start, or after another call has used the engine: prefill what we have
+                    source = batches(self._engine, list(ids), end - len(ids), sampling)
+                batch = next(source)
+            for token in batch:
+                if token in self._end_tokens:
+                    return
+                ids.append(token)
+                yield token
+        if (made := end - len(prompt)) < max_tokens:
+            message = f"stopped after {made} of {max_tokens} new tokens: the context holds {self.context}"
+            warnings.warn(message, stacklevel=3)
+
+    @contextmanager
+    def _turn(self, owner: object) -> Iterator[bool]:
+        """Sole use of the engine. Gives whether someone else had it last."""
+        with self._lock, torch.inference_mode(False):
+            changed, self._owner = self._owner is not owner, owner
+            if self._last_use is None:
+                yield changed
+                return
+            with torch.cuda.device(self.device):
+                self._last_use.wait()  # steps may still be queued on another stream
+                try:
+                    yield changed
+                finally:
+                    self._last_use.record()
+
+
+def _fresh_seed() -> int:
+    """From torch's generator, so that torch.manual_seed makes a program repeatable."""
+    return int(torch.randint(2**63 - 1, (), device="cpu"))
+
+
+def _as_list(ids: object) -> list[Any]:
+    items = ids.tolist() if isinstance(ids, Tensor | np.ndarray) else ids
+    if not isinstance(items, list | tuple | range):
+        raise TypeError(f"token_ids must be a list of integers, not {type(items).__name__}")
+    return list(items)
+
+
+def _check_integer(name: str, value: object, low: int, high: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    number = int(value)
+    if number < low or (high is not None and number > high):
+        wanted = f"{low} or more" if high is None else f"from {low} to {high}"
+        raise ValueError(f"{name} must be {wanted}, not {number}")
+    return number

@@ -1,0 +1,868 @@
+"""08 GPT-2 decode: a whole model from our own kernels, one CUDA graph a token.
+
+Problem   Continue a prompt with GPT-2, one sequence at a time, with weights in fp32, fp16, bf16 or INT8. Prefill
+          runs the prompt's tokens together and leaves their keys and values in a cache. Decode then makes one
+          token a step, and no step can start before the last has ended.
+Cost      A step reads every weight once and does 2 FLOPs with it, so memory sets the floor: the model's bytes
+          over the bandwidth. But GPT-2's matrices are small, and a fast card reads one in about the time that it
+          takes to start a kernel. So what counts is how many kernels a step has, and who launches them.
+Idea      Give every matrix one kernel that also does the work around it, and keep all that changes from token to
+          token in device memory. Every step is then the same list of launches, which is recorded once:
+
+              for each block:
+                  q, cache[position] = norm(x) W_qkv + b              a line is a kernel
+                  a = attention(q, cache[0 .. position])
+                  x += a W_projection + b
+                  h = gelu(norm(x) W_up + b)
+                  x += h W_down + b
+              logits = norm(x) W_head
+              token = sample(logits)
+              position += 1;  x = tokens[token] + positions[position]
+
+Paper     Radford, Wu, Child, Luan, Amodei, Sutskever 2019, Language Models are Unsupervised Multitask Learners,
+          section 2.3. The decode loop without host syncs follows https://github.com/pytorch-labs/gpt-fast
+
+              symbol      what                       type                           memory
+              W           a matrix [N, K]            W: the precision               global, then registers
+              cache       keys and values            T: as W, but fp16 for INT8     global
+              x, logits   residual stream, output    fp32                           global
+
+          GPT-2's residual stream reaches the thousands and its logits the hundreds, where 16 bits are too coarse.
+Borrows   flash_attention (01) and linear (04) for prefill, quantize_int8 (06) when loading, sample (09).
+Limits    One sequence. Width, MLP width and head size are multiples of 8, up to 8192, 8192 and 256. Attention has
+          a block a head, which suits GPT-2's short context; for long ones, split the keys as recipe 02 does.
+          Production engines also batch sequences, and overlap each kernel's start with the end of the last.
+Try       1. Run with --prompt "The quick brown fox", and again with --temperature 0.8 --top-p 0.95.
+          2. In `pack_head`, set `mean` to zeros. The rungs still pass, since they are held to the weights as
+             stored, but on a GPU the accuracy study fails INT8.
+          3. Delete the barrier in `matvec`, and run with --simulate: it names the race.
+"""
+
+import enum
+import os
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from kernel_cookbook.bench import Rung, Unsupported, main
+from kernel_cookbook.inputs import ceil_div
+from kernel_cookbook.kernel import Define, Kernel, Snippet, is_planning
+from kernel_cookbook.loader import load_recipe
+from kernel_cookbook.memory import empty
+from kernel_cookbook.models import PRECISIONS, Model, Sampling, gpt2, loading
+from kernel_cookbook.models.checkpoint import Checkpoint
+from kernel_cookbook.models.studies import ModelRecipe
+
+import torch
+from torch import Tensor
+
+SPAN = 8  # neighbouring elements that one thread takes
+MAX_WIDTH = 1024 * SPAN
+MAX_HEAD_SIZE = 32 * SPAN
+
+
+class Then(enum.IntEnum):
+    """What becomes of a layer's result."""
+
+    STORE = 0
+    APPEND = 1  # the queries are stored, and the keys and values go to the cache
+    GELU = 2
+    ADD = 3  # to the residual stream
+
+
+class Layer(NamedTuple):
+    """out = then(norm(x) @ weight^T * scale + bias). Only the weight is not fp32, and only INT8 has a scale."""
+
+    weight: Tensor
+    scale: Tensor | None = None
+    bias: Tensor | None = None
+    then: Then = Then.STORE
+    norm: gpt2.Norm | None = None
+    eps: float = 0.0
+
+
+class Block(NamedTuple):
+    qkv: Layer
+    projection: Layer
+    up: Layer
+    down: Layer
+
+
+class Packed(NamedTuple):
+    """The model as the kernels read it."""
+
+    config: gpt2.Config
+    tokens: Tensor
+    positions: Tensor
+    blocks: list[Block]
+    head: Layer
+    head_mean: Layer | None  # see pack_head
+
+
+class Slot(NamedTuple):
+    """Where new keys and values go: one block's cache [2, heads, context, d], from `position` on, or from 0."""
+
+    cache: Tensor
+    position: Tensor | None = None
+
+
+# ---- Reference: the plain forward pass in float64, on the weights as they are stored -----------------------
+
+
+def reference(model: Packed, ids: Sequence[int]) -> Tensor:
+    """The logits of the decode step after each id."""
+
+    def norm(layer: Layer) -> gpt2.Norm:
+        assert layer.norm is not None
+        return gpt2.Norm(layer.norm.gamma.double(), layer.norm.beta.double())
+
+    def plain(layer: Layer) -> gpt2.Linear:
+        weight = layer.weight.double() if layer.scale is None else layer.weight * layer.scale.double()[:, None]
+        return gpt2.Linear(weight, weight.new_zeros(()) if layer.bias is None else layer.bias.double())
+
+    blocks = [
+        gpt2.Block(norm(qkv), plain(qkv), plain(projection), norm(up), plain(up), plain(down))
+        for qkv, projection, up, down in model.blocks
+    ]
+    head = plain(model.head)
+    weights = gpt2.Weights(
+        model.config, model.tokens, model.positions.double(), blocks, norm(model.head), head.weight
+    )
+    return gpt2.forward(weights, ids) + head.bias
+
+
+# ---- Loading: each matrix in its precision ------------------------------------------------------------------
+
+
+def pack(weights: gpt2.Weights, precision: str, device: torch.device) -> Packed:
+    config, T = weights.config, PRECISIONS[precision]
+
+    def move(x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        return x.to(device).to(dtype, memory_format=torch.contiguous_format, copy=True)
+
+    def layer(linear: gpt2.Linear, then: Then, norm: gpt2.Norm | None = None) -> Layer:
+        if precision == "int8":
+            weight, scale = load_recipe("06").quantize_int8(move(linear.weight))
+        else:
+            weight, scale = move(linear.weight, T), None
+        return Layer(weight, scale, move(linear.bias), then, norm and gpt2.Norm(*map(move, norm)), config.eps)
+
+    blocks = [
+        Block(
+            layer(block.qkv, Then.APPEND, block.attention_norm),
+            layer(block.projection, Then.ADD),
+            layer(block.up, Then.GELU, block.mlp_norm),
+            layer(block.down, Then.ADD),
+        )
+        for block in weights.blocks
+    ]
+    tokens, norm = move(weights.tokens, T), gpt2.Norm(*map(move, weights.final_norm))
+    if precision == "int8":
+        head, head_mean = pack_head(move(weights.head), norm, config.eps)
+    else:
+        matrix = tokens if weights.head is weights.tokens else move(weights.head, T)
+        head, head_mean = Layer(matrix, norm=norm, eps=config.eps), None
+    return Packed(config, tokens, move(weights.positions), blocks, head, head_mean)
+
+
+def pack_head(weight: Tensor, norm: gpt2.Norm, eps: float) -> tuple[Layer, Layer]:
+    """The head in INT8, and the one row that was taken out of it. Overwrites `weight`.
+
+    Rounded as it stands, the head alone costs far more accuracy than all the blocks: a few of its inputs are
+    huge, and they magnify the rounding of their columns. With z the normalised x, before gain and bias,
+
+        W (gamma * z + beta) = (W * gamma - mean) z + W beta + mean . z
+
+    where `mean` is the average row of W * gamma. The first matrix rounds well. The last term is the same for
+    every token, so softmax ignores it, and the decode step leaves it out.
+    """
+    bias = (weight * norm.beta).sum(1)
+    mean = weight.mul_(norm.gamma).mean(0, keepdim=True)
+    values, scale = load_recipe("06").quantize_int8(weight.sub_(mean))
+    bare = gpt2.Norm(torch.ones_like(norm.gamma), torch.zeros_like(norm.beta))
+    return Layer(values, scale, bias, norm=bare, eps=eps), Layer(mean, norm=bare, eps=eps)
+
+
+# ---- What the kernels share: a thread's span of a row, the norm, and the epilogue --------------------------
+
+SPANS = Snippet(r"""
+constexpr int SPAN = 8;
+
+// STREAMED marks data that is read once, so that L2 drops it before anything else.
+template <bool STREAMED, class Bits>
+__device__ Bits read(const Bits* at) {
+    return STREAMED ? __ldcs(at) : *at;
+}
+
+// Eight neighbouring elements as they lie in memory: 32, 16 or 8 bytes. They become floats only when used.
+template <class E>
+struct Span {
+    u32 word[2 * sizeof(E)];
+
+    template <bool STREAMED = false>
+    __device__ static Span load(const E* from) {
+        if constexpr (sizeof(E) == 1) {
+            uint2 a = read<STREAMED>(reinterpret_cast<const uint2*>(from));
+            return {{a.x, a.y}};
+        } else if constexpr (sizeof(E) == 2) {
+            uint4 a = read<STREAMED>(reinterpret_cast<const uint4*>(from));
+            return {{a.x, a.y, a.z, a.w}};
+        } else {
+            uint4 a = read<STREAMED>(reinterpret_cast<const uint4*>(from));
+            uint4 b = read<STREAMED>(reinterpret_cast<const uint4*>(from) + 1);
+            return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+        }
+    }
+
+    __device__ float operator[](int i) const {
+        constexpr int PER_WORD = 4 / sizeof(E);
+        if constexpr (sizeof(E) == 1) {
+            // The instruction that converts an integer is slow. Put value + 128 in the lowest byte of the float
+            // 2^23, whose last place is worth 1, and subtract 2^23 + 128.
+            u32 bits = __byte_perm(word[i / 4] ^ 0x80808080, 0x4b000000, 0x7650 + i % 4);
+            return __uint_as_float(bits) - 8388736.0f;
+        } else {
+            return unpack<E>(word[i / PER_WORD], i % PER_WORD);
+        }
+    }
+};
+""")
+
+INPUT_ROW = Snippet(
+    r"""
+// A block holds one row of K inputs, a span a thread. Spare threads of the last warp hold zeros.
+constexpr int WARPS = ceil_div(K, SPAN * WARP_SIZE);
+
+__device__ bool has_columns() {
+    return K == WARPS * WARP_SIZE * SPAN || threadIdx.x * SPAN < K;
+}
+
+__device__ int first_column() {
+    return has_columns() ? threadIdx.x * SPAN : 0;
+}
+
+// The mean over the row, from each thread's sum. `sums` is used only once, so one barrier is enough.
+__device__ float row_mean(float sum, float (&sums)[WARPS]) {
+    sum = warp_sum(has_columns() ? sum : 0.0f);
+    if (lane_id() == 0) {
+        sums[warp_id()] = sum;
+    }
+    __syncthreads();  // every warp's sum is there
+    float total = 0.0f;
+    for (float part : sums) {
+        total += part;
+    }
+    return total * (1.0f / K);
+}
+
+// This thread's span of the row, after LayerNorm if NORM is set.
+__device__ void load_input(float (&x)[SPAN], const float* row, const float* gamma, const float* beta, float eps) {
+    auto raw = Span<float>::load(row + first_column());
+    for (int i = 0; i < SPAN; i++) {
+        x[i] = raw[i];
+    }
+    if constexpr (NORM) {
+        __shared__ float sums[2][WARPS];
+        auto gain = Span<float>::load(gamma + first_column());
+        auto shift = Span<float>::load(beta + first_column());
+        float sum = 0.0f;
+        for (float value : x) {
+            sum += value;
+        }
+        float mean = row_mean(sum, sums[0]);
+        float squares = 0.0f;
+        for (float& value : x) {
+            value -= mean;
+            squares += value * value;
+        }
+        float inverse_deviation = rsqrtf(row_mean(squares, sums[1]) + eps);
+        for (int i = 0; i < SPAN; i++) {
+            x[i] = x[i] * inverse_deviation * gain[i] + shift[i];
+        }
+    }
+    for (float& value : x) {
+        value = has_columns() ? value : 0.0f;
+    }
+}
+""",
+    uses=[SPANS],
+)
+
+RESULT = Snippet(r"""
+enum { STORE, APPEND, GELU, ADD };
+
+struct Sizes {
+    int N;           // outputs of the layer
+    int d, context;  // of the cache, for APPEND
+};
+
+// The tanh form, rewritten as y * sigmoid(2 u). Where exp overflows, the quotient is a correct 0.
+__device__ float gelu(float y) {
+    float u = 0.7978845608f * (y + 0.044715f * y * y * y);
+    return y / (1.0f + expf(-2.0f * u));
+}
+
+// Output n of token t. All that it needs from memory is loaded first, so that `finish` waits for nothing.
+struct Result {
+    float scale, bias, residual;
+    Out* to;
+    T* to_cache;
+
+    Result() = default;
+    __device__ Result(int t, int n, const float* scales, const float* biases, Out* out, T* cache,
+                      const i64* position, Sizes s) {
+        int width = THEN == APPEND ? s.N / 3 : s.N;
+        to = out + i64(t) * width + n;
+        to_cache = nullptr;
+        scale = scales ? scales[n] : 1.0f;
+        bias = biases ? biases[n] : 0.0f;
+        residual = THEN == ADD ? float(*to) : 0.0f;
+        if (THEN == APPEND && n >= width) {  // after the queries come all heads' keys, then their values
+            i64 head = (n - width) / s.d;
+            to_cache = cache + (head * s.context + (position ? *position : 0) + t) * s.d + n % s.d;
+        }
+    }
+
+    __device__ void finish(float product) const {
+        float y = product * scale + bias;
+        if (to_cache) {
+            *to_cache = T(y);
+        } else {
+            *to = Out(THEN == GELU ? gelu(y) : y + residual);
+        }
+    }
+};
+""")
+
+
+def row_threads(K: int) -> int:
+    return 32 * ceil_div(K, 32 * SPAN)
+
+
+def result(layer: Layer, out: Tensor, slot: Slot | None) -> tuple[tuple[object, ...], dict[str, Define]]:
+    """The arguments and the defines that a `Result` needs."""
+    cache, position = slot or (None, None)
+    context, d = (0, 0) if cache is None else cache.shape[2:]
+    arguments = (layer.scale, layer.bias, out, cache, position, (len(layer.weight), d, context))
+    return arguments, {"THEN": layer.then, "Out": out.dtype, "T": (out if cache is None else cache).dtype}
+
+
+# ---- Rung 1: separate kernels -------------------------------------------------------------------------------
+# A kernel for each operation, as a framework would run it: norm, product, epilogue, attention; 11 a block.
+#
+# The product of a matrix and one vector has no reuse to exploit. Its only art is to have the whole matrix on its
+# way from memory at once. A block takes ROWS rows, and each thread first asks for its span of all of them:
+#
+#                  thread 0   thread 1   thread 2
+#      x          [ 8 values | 8 values | 8 values | ...       each value of x is read once a block
+#      row n      [ 8        | 8        | 8        | ...   ->  sum over the threads  ->  out[n]
+#      row n + 1  [ 8        | 8        | 8        | ...   ->  sum over the threads  ->  out[n + 1]
+
+MATVEC = Kernel(
+    r"""
+// Sums ROWS values over a warp, and gives lane l that of row l % ROWS. At each step a lane keeps half of its rows
+// and hands the others to its partner, so this takes about ROWS shuffles where warp_sum would take 5 ROWS.
+__device__ float warp_sum_rows(float (&sum)[ROWS]) {
+#pragma unroll
+    for (int kept = ROWS / 2; kept > 0; kept /= 2) {
+        bool upper = lane_id() & kept;
+#pragma unroll
+        for (int r = 0; r < kept; r++) {
+            float low = sum[r];
+            float high = sum[r + kept];
+            sum[r] = (upper ? high : low) + __shfl_xor_sync(ALL_LANES, upper ? low : high, kept);
+        }
+    }
+#pragma unroll
+    for (int distance = ROWS; distance < WARP_SIZE; distance *= 2) {
+        sum[0] += __shfl_xor_sync(ALL_LANES, sum[0], distance);
+    }
+    return sum[0];
+}
+
+extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE)
+matvec(const W* weight, const float* input, const float* gamma, const float* beta, float eps,
+       const float* scales, const float* biases, Out* out, T* cache, const i64* position, Sizes s) {
+    __shared__ float partial[WARPS][ROWS];
+    int first_row = blockIdx.x * ROWS;
+
+    // The weights have the longest way to come, so they are asked for first. Rows past the end repeat the last.
+    Span<W> w[ROWS];
+#pragma unroll
+    for (int r = 0; r < ROWS; r++) {
+        w[r] = Span<W>::load<STREAM>(weight + i64(min(first_row + r, s.N - 1)) * K + first_column());
+    }
+    bool finishes = threadIdx.x < min(ROWS, s.N - first_row);
+    Result result;
+    if (finishes) {
+        result = Result(0, first_row + threadIdx.x, scales, biases, out, cache, position, s);
+    }
+    float x[SPAN];
+    load_input(x, input, gamma, beta, eps);
+
+    float sum[ROWS] = {};
+#pragma unroll
+    for (int r = 0; r < ROWS; r++) {
+#pragma unroll
+        for (int i = 0; i < SPAN; i++) {
+            sum[r] += w[r][i] * x[i];
+        }
+    }
+    float of_warp = warp_sum_rows(sum);
+    if (lane_id() < ROWS) {
+        partial[warp_id()][lane_id()] = of_warp;
+    }
+    __syncthreads();  // every warp's sums are there
+
+    if (finishes) {
+        float product = 0.0f;
+        for (int warp = 0; warp < WARPS; warp++) {
+            product += partial[warp][threadIdx.x];
+        }
+        result.finish(product);
+    }
+}
+""",
+    uses=[INPUT_ROW, RESULT],
+)
+
+LAYER_NORM = Kernel(
+    r"""
+// A block for each token.
+extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE)
+layer_norm(const float* input, const float* gamma, const float* beta, float eps, Out* out) {
+    i64 row = i64(blockIdx.x) * K;
+    float x[SPAN];
+    load_input(x, input + row, gamma, beta, eps);
+    if (has_columns()) {
+        for (int i = 0; i < SPAN; i += Vec<Out>::SIZE) {
+            Vec<Out>::pack(x + i).store(out + row + first_column() + i);
+        }
+    }
+}
+""",
+    uses=[INPUT_ROW],
+)
+
+EPILOGUE = Kernel(
+    r"""
+// A thread for each output of each token.
+extern "C" __global__ void epilogue(const float* products, const float* scales, const float* biases, Out* out,
+                                    T* cache, const i64* position, Sizes s) {
+    int t = blockIdx.x;
+    int n = blockIdx.y * blockDim.x + threadIdx.x;
+    if (n < s.N) {
+        Result(t, n, scales, biases, out, cache, position, s).finish(products[i64(t) * s.N + n]);
+    }
+}
+""",
+    uses=[RESULT],
+)
+
+ATTEND = Kernel(
+    r"""
+// A block for each head. LANES neighbouring lanes share a key, a span each, and a thread takes KEYS keys at once.
+// Each warp runs an online softmax (recipe 01) over its own keys, and the warps are merged at the end.
+constexpr int THREADS = WARPS * WARP_SIZE;
+constexpr int GROUPS = THREADS / LANES;
+
+// Sums over the lanes of a warp that hold the same span of different keys.
+__device__ float sum_over_keys(float x) {
+#pragma unroll
+    for (int distance = LANES; distance < WARP_SIZE; distance *= 2) {
+        x += __shfl_xor_sync(ALL_LANES, x, distance);
+    }
+    return x;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+attend(const float* queries, const T* cache, const i64* position, float* out, int context, float scale) {
+    __shared__ float m_of[WARPS], l_of[WARPS], O_of[WARPS][D];
+    int length = *position + 1;
+    int group = threadIdx.x / LANES;
+    bool has_span = threadIdx.x % LANES * SPAN < D;
+    int column = has_span ? threadIdx.x % LANES * SPAN : 0;
+    const T* keys = cache + i64(blockIdx.x) * context * D + column;
+    const T* values = keys + i64(gridDim.x) * context * D;
+    auto q = Span<float>::load(queries + blockIdx.x * D + column);
+
+    float m = -INFINITY;
+    float l = 0.0f;
+    float O[SPAN] = {};
+    // The loop follows the warp's first key: the lanes stay together, and m is finite after the first pass.
+    for (int first = 0; first + warp_id() * (WARP_SIZE / LANES) < length; first += KEYS * GROUPS) {
+        Span<T> k[KEYS], v[KEYS];
+#pragma unroll
+        for (int j = 0; j < KEYS; j++) {
+            int key = min(first + j * GROUPS + group, length - 1);  // slots past the end may hold anything
+            k[j] = Span<T>::load(keys + key * D);
+            v[j] = Span<T>::load(values + key * D);
+        }
+        float S[KEYS];
+        float m_new = m;
+#pragma unroll
+        for (int j = 0; j < KEYS; j++) {
+            float dot = 0.0f;
+            for (int i = 0; i < SPAN; i++) {
+                dot += q[i] * k[j][i];
+            }
+            dot = warp_sum<LANES>(has_span ? dot : 0.0f);
+            S[j] = first + j * GROUPS + group < length ? dot * scale * LOG2_E : -INFINITY;
+            m_new = max(m_new, S[j]);
+        }
+        m_new = warp_max(m_new);
+        float alpha = fast_exp2(m - m_new);
+        m = m_new;
+        l *= alpha;
+        for (float& o : O) {
+            o *= alpha;
+        }
+#pragma unroll
+        for (int j = 0; j < KEYS; j++) {
+            float P = fast_exp2(S[j] - m);
+            l += P;
+            for (int i = 0; i < SPAN; i++) {
+                O[i] += P * v[j][i];
+            }
+        }
+    }
+
+    l = sum_over_keys(l);
+    for (float& o : O) {
+        o = sum_over_keys(o);
+    }
+    if (lane_id() * SPAN < D) {
+        for (int i = 0; i < SPAN; i++) {
+            O_of[warp_id()][column + i] = O[i];
+        }
+    }
+    if (lane_id() == 0) {
+        m_of[warp_id()] = m;
+        l_of[warp_id()] = l;
+    }
+    __syncthreads();  // every warp's m, l and O are there
+
+    if (threadIdx.x < D) {
+        for (float m_warp : m_of) {
+            m = max(m, m_warp);
+        }
+        float total = 0.0f;
+        float weighted = 0.0f;
+        for (int warp = 0; warp < WARPS; warp++) {
+            float weight = fast_exp2(m_of[warp] - m);
+            total += weight * l_of[warp];
+            weighted += weight * O_of[warp][threadIdx.x];
+        }
+        out[blockIdx.x * D + threadIdx.x] = weighted / total;
+    }
+}
+""",
+    uses=[SPANS],
+)
+
+TUNE = {"rows": {}, "stream": True, "warps": 16, "keys": 4}
+
+
+def rows_a_block(weight: Tensor) -> int:
+    return TUNE["rows"].get(tuple(weight.shape), 8)
+
+
+def matvec(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None) -> None:
+    (N, K), rows = layer.weight.shape, rows_a_block(layer.weight)
+    arguments, defines = result(layer, out, slot)
+    MATVEC(
+        ceil_div(N, rows),
+        row_threads(K),
+        (layer.weight, x, *(layer.norm or (None, None)), layer.eps, *arguments),
+        W=layer.weight.dtype,
+        K=K,
+        ROWS=rows,
+        NORM=layer.norm is not None,
+        STREAM=TUNE["stream"],
+        **defines,
+    )
+
+
+def layer_norm(layer: Layer, x: Tensor, dtype: torch.dtype) -> Tensor:
+    if layer.norm is None:
+        return x
+    (n, K), out = x.shape, empty(x.shape, dtype, x.device)
+    LAYER_NORM(n, row_threads(K), (x, *layer.norm, layer.eps, out), K=K, NORM=True, Out=dtype)
+    return out
+
+
+def epilogue(layer: Layer, products: Tensor, out: Tensor, slot: Slot | None) -> None:
+    (n, N), threads = products.shape, 256
+    arguments, defines = result(layer, out, slot)
+    EPILOGUE((n, ceil_div(N, threads)), threads, (products, *arguments), **defines)
+
+
+def attend(q: Tensor, slot: Slot, scale: float) -> Tensor:
+    _, heads, context, d = slot.cache.shape
+    lanes, warps = power_of_two_from(d // SPAN), TUNE["warps"]
+    out = empty(q.shape, torch.float32, q.device)
+    arguments = (q, slot.cache, slot.position, out, context, scale)
+    ATTEND(heads, 32 * warps, arguments, T=slot.cache.dtype, D=d, LANES=lanes, WARPS=warps, KEYS=TUNE["keys"])
+    return out
+
+
+def power_of_two_from(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+def separate(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None) -> None:
+    products = empty((1, len(layer.weight)), torch.float32, x.device)
+    matvec(Layer(layer.weight), layer_norm(layer, x, torch.float32), products)
+    epilogue(layer, products, out, slot)
+
+
+# ---- Rung 2: fused ------------------------------------------------------------------------------------------
+# Rung 1's norms and epilogues do almost nothing, yet each costs a launch and a trip to memory. `matvec` can do
+# both itself. Every block then repeats the whole norm, which is free: it has to wait for its weights anyway.
+# That leaves 5 kernels a block, and no more can be merged: each needs all the outputs of the one before.
+
+fused = matvec
+
+
+# ---- Prefill: the same layers on many tokens ----------------------------------------------------------------
+# With many tokens each weight is used many times, so the product is a GEMM and attention is recipe 01's.
+
+EMBED = Kernel(r"""
+// A block for each token.
+extern "C" __global__ void embed(const i64* ids, const T* tokens, const float* positions, float* x, int width) {
+    i64 row = i64(blockIdx.x) * width;
+    for (int c = threadIdx.x; c < width; c += blockDim.x) {
+        x[row + c] = tokens[ids[blockIdx.x] * width + c] + positions[row + c];
+    }
+}
+""")
+
+DEQUANTIZE = Kernel(
+    r"""
+// A thread for each span. Every INT8 value is exact in fp16; the rows' scales are left to the epilogue.
+extern "C" __global__ void dequantize(const i8* values, half* out, i64 count) {
+    i64 at = global_thread_id() * SPAN;
+    if (at < count) {
+        auto span = Span<i8>::load(values + at);
+        float x[SPAN];
+        for (int i = 0; i < SPAN; i++) {
+            x[i] = span[i];
+        }
+        Vec<half>::pack(x).store(out + at);
+    }
+}
+""",
+    uses=[SPANS],
+)
+
+
+def batched(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None) -> None:
+    weight, threads = layer.weight, 256
+    if weight.dtype == torch.int8:  # into scratch memory, which the next layer reuses
+        weight = empty(weight.shape, torch.float16, x.device)
+        DEQUANTIZE(ceil_div(weight.numel(), threads * SPAN), threads, (layer.weight, weight, weight.numel()))
+    products = load_recipe("04").linear(layer_norm(layer, x, weight.dtype), weight, out_dtype=torch.float32)
+    epilogue(layer, products, out, slot)
+
+
+def attend_batched(q: Tensor, slot: Slot, scale: float) -> Tensor:
+    n, (_, heads, _, d) = len(q), slot.cache.shape
+    k, v = slot.cache[:, None, :, :n]
+    out = load_recipe("01").flash_attention(q.view(1, n, heads, d).transpose(1, 2), k, v, causal=True, scale=scale)
+    return out.transpose(1, 2).reshape(q.shape)
+
+
+# ---- Rung 3: one CUDA graph a token -------------------------------------------------------------------------
+# Python needs several times longer to launch one of these kernels than the GPU to run it. A CUDA graph records
+# the launches once and replays them all with one call. It replays the same arguments too, so the position, the
+# token and the seed must be read from device memory, and the step itself must move them on. The host then never
+# waits for a token before it starts the next step: common/models/generation.py reads them a few steps behind.
+
+ADVANCE = Kernel(r"""
+// One block. Appends `token` to the sequence, and embeds it as the next step's input.
+extern "C" __global__ void advance(const i64* token, i64* position, i64* ids, const T* tokens,
+                                   const float* positions, float* x, int width, int context) {
+    i64 id = *token;
+    i64 next = clamp(*position + 1, 0, context - 1);
+    for (int c = threadIdx.x; c < width; c += blockDim.x) {
+        x[c] = tokens[id * width + c] + positions[next * width + c];
+    }
+    __syncthreads();  // every thread has read the old position
+    if (threadIdx.x == 0) {
+        *position = next;
+        ids[next] = id;
+    }
+}
+""")
+
+
+class Graphs:
+    """Runs work by name: launch by launch the first time, which also compiles it, and from then on as a graph."""
+
+    KEPT = 16
+
+    def __init__(self, device: torch.device) -> None:
+        if device.type != "cuda":
+            raise Unsupported("CUDA graphs need a GPU; the kernels are those of the fused rung")
+        self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
+        self._stream = torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()  # of temporaries, shared: no two graphs run at once
+
+    def run(self, name: Hashable, work: Callable[[], object]) -> None:
+        if name in self._graphs:
+            return self._graphs[name].replay()
+        work()
+        if is_planning():
+            return
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._stream):
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                work()  # recorded, not run
+            finally:
+                graph.capture_end()
+        self._graphs[name] = graph
+        if len(self._graphs) > self.KEPT:
+            del self._graphs[next(iter(self._graphs))]
+
+
+# ---- The engine: one sequence's state, and the step -------------------------------------------------------
+
+
+class Engine:
+    """What the generation loop drives: see `Engine` in common/models/generation.py. The ids must be in range."""
+
+    def __init__(self, model: Packed, apply: Callable[..., None] = fused, graphs: bool = False) -> None:
+        config, device = model.config, model.tokens.device
+        self.model, self.device, self._apply = model, device, apply
+        self.vocabulary, self.context = config.vocabulary, config.context
+        self._graphs = Graphs(device) if graphs else None
+        self._sampling = Sampling()
+
+        cache_shape = (config.layers, 2, config.heads, config.context, config.head_size)
+        self.cache = empty(cache_shape, model.tokens.dtype, device)
+        self.ids = empty((config.context,), torch.int64, device).zero_()
+        self.step_logits = empty((1, config.vocabulary), torch.float32, device)
+        self._x = empty((1, config.width), torch.float32, device)  # the embedding of ids[position]
+        self._token, self._position, self._seed = (empty((1,), torch.int64, device).zero_() for _ in range(3))
+
+        matrices = [layer.weight for block in model.blocks for layer in block] + [model.head.weight]
+        self.multiply_adds_a_token = sum(matrix.numel() for matrix in matrices)
+        self.bytes_a_token = sum(matrix.nbytes for matrix in matrices)
+
+    def start(self, ids: Sequence[int], sampling: Sampling) -> None:
+        """Prefill takes all but the last id. The first step takes that, so prefill needs no head."""
+        self._sampling = sampling
+        self._seed.fill_(sampling.seed)
+        self.ids[: len(ids)] = torch.tensor(ids, device="cpu")
+        if n := len(ids) - 1:
+            if self._graphs:
+                # A graph has one size, so round up. The extra tokens are stale ids, which the causal mask hides
+                # from the prompt, and whose cache slots the steps overwrite before reading them.
+                n = min(power_of_two_from(max(n, 16)), self.context)
+            self._run(("prefill", n), partial(self._prefill, n))
+        self.place(ids[-1], len(ids) - 1)
+
+    def place(self, token: int, position: int) -> None:
+        self._token.fill_(token)
+        self._position.fill_(position - 1)
+        self._advance()
+
+    def step(self) -> None:
+        self._run(("step", self._sampling.temperature, self._sampling.top_k, self._sampling.top_p), self._step)
+
+    def logits(self, ids: Sequence[int]) -> Tensor:
+        self.ids[: len(ids)] = torch.tensor(ids, device="cpu")
+        x, head = self._prefill(len(ids)), self.model.head
+        out = empty((len(ids), self.vocabulary), torch.float32, self.device)
+        if self.model.head_mean:  # start each row from the term that pack_head took out
+            mean = empty((len(ids), 1), torch.float32, self.device)
+            batched(self.model.head_mean, x, mean)
+            out.copy_(mean)
+            head = head._replace(then=Then.ADD)
+        batched(head, x, out)
+        return out
+
+    def _run(self, name: Hashable, work: Callable[[], object]) -> None:
+        if self._graphs:
+            self._graphs.run(name, work)
+        else:
+            work()
+
+    def _prefill(self, n: int) -> Tensor:
+        model, width = self.model, self.model.config.width
+        x = empty((n, width), torch.float32, self.device)
+        EMBED(n, 256, (self.ids, model.tokens, model.positions, x, width), T=model.tokens.dtype)
+        self._blocks(x, None, batched, attend_batched, self.cache.dtype)
+        return x
+
+    def _step(self) -> None:
+        self._blocks(self._x, self._position, self._apply, attend, torch.float32)
+        self._apply(self.model.head, self._x, self.step_logits)
+        settings = self._sampling._replace(seed=self._seed)._asdict()
+        load_recipe("09").sample(self.step_logits, **settings, offset=self._position, out=self._token)
+        self._advance()
+
+    def _blocks(
+        self,
+        x: Tensor,
+        position: Tensor | None,
+        apply: Callable[..., None],
+        attention: Callable[[Tensor, Slot, float], Tensor],
+        dtype: torch.dtype,
+    ) -> None:
+        """The transformer, in place on the residual stream x. `dtype` is that of the activations in between."""
+        config = self.model.config
+        q = empty(x.shape, dtype, self.device)
+        hidden = empty((len(x), config.hidden), dtype, self.device)
+        for i, block in enumerate(self.model.blocks):
+            slot = Slot(self.cache[i], position)
+            apply(block.qkv, x, q, slot)
+            apply(block.projection, attention(q, slot, config.attention_scale(i)), x)
+            apply(block.up, x, hidden)
+            apply(block.down, hidden, x)
+
+    def _advance(self) -> None:
+        model, width = self.model, self.model.config.width
+        state = (self._token, self._position, self.ids)
+        arguments = (*state, model.tokens, model.positions, self._x, width, self.context)
+        ADVANCE(1, min(32 * ceil_div(width, 32), 1024), arguments, T=model.tokens.dtype)
+
+
+# ---- The recipe's function, and the run ---------------------------------------------------------------------
+
+
+def check_sizes(config: gpt2.Config) -> None:
+    for name, size, limit in (
+        ("n_embd", config.width, MAX_WIDTH),
+        ("n_inner", config.hidden, MAX_WIDTH),
+        ("n_embd / n_head", config.head_size, MAX_HEAD_SIZE),
+    ):
+        if size % SPAN or size > limit:
+            raise ValueError(f"{name} is {size}, and the kernels need a multiple of {SPAN} up to {limit}")
+
+
+def from_pretrained(
+    name: str | os.PathLike[str], precision: str = "fp16", *, device: str | torch.device | None = None
+) -> Model:
+    """kc.from_pretrained: checks the arguments and the checkpoint, and builds the best rung for the device."""
+    loading.check_precision(precision)
+    device = loading.choose_device(device)
+    checkpoint = Checkpoint(name)
+    config = gpt2.read_config(checkpoint)
+    check_sizes(config)
+    weights = gpt2.read_weights(checkpoint)
+    with loading.making_room(config.parameters, config.cache_elements, precision, device):
+        engine = Engine(pack(weights, precision, device), graphs=device.type == "cuda")
+    return Model(engine, checkpoint)
+
+
+RUNGS = [
+    Rung("separate", "a kernel for each operation", partial(Engine, apply=separate)),
+    Rung("fused", "norm and epilogue in the matvec", Engine),
+    Rung("graph", "one launch a token", partial(Engine, graphs=True)),
+]
+RECIPE = ModelRecipe(RUNGS, pack, reference, check_sizes, from_pretrained).recipe()
+
+if __name__ == "__main__":
+    main(RECIPE)
