@@ -6,10 +6,11 @@ flow       basic blocks and their order      warp, tensor          barriers, shu
 schedule   which threads run next            memory, races         address spaces and their checks
 machine    the state of a batch of blocks    counters, faults      what a run reports
 addresses  one access by many threads        floats                formats and rounding
+                                             calls                 printf and assert
 """
 
 # Importing a family of instructions registers it with the decoder.
-from . import access, arithmetic, async_copy, convert, tensor, warp  # noqa: F401
+from . import access, arithmetic, async_copy, calls, convert, tensor, warp  # noqa: F401
 from .counters import Counts, LineCounts, counting
 from .faults import KernelFault, UnsupportedInstruction
 from .memory import Buffer

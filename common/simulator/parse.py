@@ -135,7 +135,7 @@ def _instructions(body: list[str], files: dict[int, str]) -> list[Instruction]:
         elif re.match(r"\.loc\b", text):
             location = _locate(text, files, frames)
             where = location if location.line else where
-        elif declaration := re.match(r"\.reg\s*\.(\w+)\s+(.*)", text, re.S):
+        elif declaration := re.match(r"\.(?:reg|param)\s*\.(?!align)(\w+)\s+(.*)", text, re.S):
             for stem, many in re.findall(r"([%\w$]+)(?:<(\d+)>)?", declaration[2]):
                 for name in [f"{stem}{i}" for i in range(int(many))] if many else [stem]:
                     scope.registers[name] = Register(f"{name}#{next(serial)}", declaration[1])
@@ -144,8 +144,23 @@ def _instructions(body: list[str], files: dict[int, str]) -> list[Instruction]:
             if match is None:
                 raise UnsupportedInstruction(f"{where}: the simulator cannot parse `{text}`")
             operands = OPERAND.findall(re.sub(r"\s", "", match[3]))
-            instructions.append(Instruction(match[1], match[2], operands, where, scope))
+            if match[2].split(".")[0] == "call" and not {"vprintf", "__assertfail"} & set(operands):
+                raise UnsupportedInstruction(
+                    f"{where}: the simulator does not know `call`; declare the function __forceinline__"
+                )
+            instructions.append(_as_move(Instruction(match[1], match[2], operands, where, scope)))
     return instructions
+
+
+def _as_move(instruction: Instruction) -> Instruction:
+    """A call's arguments are treated as registers, so storing one is a move. printf's result is just 0."""
+    if instruction.name.startswith("ld.param.") and instruction.operands[1].startswith("[retval"):
+        instruction.name, instruction.operands[1] = instruction.name.replace("ld.param", "mov"), "0"
+    if instruction.name.startswith("st.param."):
+        target, value = instruction.operands
+        instruction.name = instruction.name.replace("st.param", "mov")
+        instruction.operands = [target.strip("[]").removesuffix("+0"), value]
+    return instruction
 
 
 def _locate(text: str, files: dict[int, str], frames: dict[tuple[int, ...], Location]) -> Location:

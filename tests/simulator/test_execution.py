@@ -186,3 +186,22 @@ def test_a_bad_launch_names_the_argument(change, error):
     good = {"entry": "k", "grid": (1, 1, 1), "block": (1, 1, 1), "args": [bytes(8)], "shared_bytes": 0}
     with pytest.raises(error, match=f"^{next(iter(change))}"):
         simulator.launch(ptx(), **good | change)
+
+
+def test_printf_prints_in_thread_order(capsys):
+    body = r"""
+    if (t % 32 == 1) printf("%d.%02u %5.2f %llx %s%c 9%%\n", -blockIdx.x, t, t / 4.0f, 1ll << t, "ab", 'c');"""
+    run(torch.device("cpu"), body, blocks=2)
+    lines = [f"{-b}.{t:02} {t / 4:5.2f} {1 << t:x} abc 9%" for b in range(2) for t in (1, 33)]
+    assert capsys.readouterr().out.splitlines() == lines
+
+
+def test_a_failed_assert_quotes_its_condition():
+    with pytest.raises(simulator.KernelFault, match=r"thread \(9, 0, 0\): assert\(in\[t\] < 9\) failed"):
+        run(torch.device("cpu"), "assert(in[t] < 9);")
+
+
+def test_a_function_that_is_not_inlined_is_refused_with_advice():
+    twice = "__device__ __noinline__ int twice(int x) { return 2 * x; }"
+    with pytest.raises(simulator.UnsupportedInstruction, match="__forceinline__"):
+        run(torch.device("cpu"), "out[t] = twice(t);", before=twice)
