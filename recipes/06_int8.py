@@ -454,7 +454,7 @@ constexpr int CHUNK = 16;                                 // bytes
 constexpr int CHUNKS = BK / CHUNK;                        // in a row of a tile
 constexpr int STEPS = BK / 32;                            // mma steps along k, in a tile
 constexpr int STAGE = (BM + BN) * BK;                     // a tile of x, then one of W
-constexpr int BAND = 8;                                   // rows of tiles that run together, to share W in L2
+constexpr int BAND = 16;                                  // rows of tiles that run together, to share W in L2
 static_assert(CHUNKS == 8, "the swizzle is for rows as wide as all the banks");
 
 __device__ int chunk_at(int row, int chunk) {
@@ -612,15 +612,20 @@ gemm_mma(const i8* x, const i8* w, const float* __restrict__ Sx, const float* __
 """)
 
 BK = 128
-LARGE_TILES, SMALL_TILES = (128, 128, 64, 64, 3), (64, 64, 32, 32, 4)  # BM, BN, WM, WN, stages
+
+
+def tiles_for(M: int, N: int, sm_count: int) -> tuple[int, int, int, int, int]:
+    """BM, BN, WM, WN and stages. Large tiles read the least, but there must be enough to fill the GPU."""
+    if sm_count <= (M // 128) * (N // 128):
+        return 128, 128, 64, 64, 3
+    return (64, 64, 32, 32, 4) if M > 32 else (32, 32, 16, 32, 8)
 
 
 def gemm_mma(x: Tensor, w: Tensor, pipelined: bool = True, epilogue: Linear | None = None) -> Tensor:
     """P or, given the scales, bias and dtype of an `epilogue`, y."""
     x, w = padded(x), padded(w)
     (M, K), N, card = x.shape, len(w), card_of(x.device)
-    fills_gpu = card.sm_count <= (M // LARGE_TILES[0]) * (N // LARGE_TILES[1])
-    BM, BN, WM, WN, stages = LARGE_TILES if fills_gpu else SMALL_TILES
+    BM, BN, WM, WN, stages = tiles_for(M, N, card.sm_count)
     stages = min(stages, card.shared_limit // ((BM + BN) * BK)) if pipelined else 1
     (_, Sx, _), (_, Sw, _), bias, T = epilogue or ((x, None, None), (w, None, None), None, torch.int32)
     out = empty((M, N), T, x.device)
@@ -735,7 +740,7 @@ def quantized_layer(
 
 def cost_to_gpt2(session: Session) -> Iterator[Finding]:
     if session.simulated or session.flags.check:
-        raise Unsupported("1024 tokens through GPT-2 are too much for the simulator, or for --check")
+        raise Unsupported("it runs 1024 tokens through the real model, too much for the simulator or --check")
     try:
         checkpoint = Checkpoint("gpt2")
         ids, weights = accuracy.prose_ids(Tokenizer(checkpoint)), gpt2.read_weights(checkpoint)
