@@ -1,7 +1,7 @@
 """Checks the arguments of public functions, and brings odd views into the layouts that kernels take."""
 
 import math
-from numbers import Real
+from numbers import Integral, Real
 
 import torch
 
@@ -72,6 +72,15 @@ def check_number(name: str, value: object) -> float:
     if not math.isfinite(value):
         raise ValueError(f"{name} must be finite, not {value}")
     return float(value)
+
+
+def check_counts(least: int, **counts: object) -> None:
+    """Each is an integer, and no less than `least`."""
+    for name, count in counts.items():
+        if isinstance(count, bool) or not isinstance(count, Integral):
+            raise TypeError(f"{name} must be an int, not {type(count).__name__}")
+        if int(count) < least:
+            raise ValueError(f"{name} must be at least {least}, not {count}")
 
 
 def rows_aligned(x: torch.Tensor) -> bool:
