@@ -108,7 +108,7 @@ def atom(op: Op) -> Step:
         op.take("noftz")
         function = floats.lifted(function, type)
     space = state_space(op, dtype.itemsize)
-    op.polls = space in ("global", "generic")
+    op.polls = True
     result, pointer, *rest = op.operands if op.opcode == "atom" else ["_", *op.operands]
     write, address = op.writer(result, type), op.pointer(pointer)
     reads = [op.reader(operand, type) for operand in rest[: 2 if name == "cas" else 1]]

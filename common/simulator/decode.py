@@ -52,7 +52,7 @@ class Op:
         self.writes: dict[str, np.dtype[Any]] = {}
         self.last_uses: tuple[str, ...] = ()  # registers that nothing reads after this instruction
         self.gate: Gate | None = None
-        self.polls = False  # it can read what another block writes during the launch
+        self.polls = False  # it can read what another thread writes during the launch
         self.shared_width = 0  # the bytes a thread may touch in shared memory
         self.flops = self.tensor_flops = 0  # for each thread
 

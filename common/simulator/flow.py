@@ -30,6 +30,7 @@ class Node:
     live: set[str] = field(default_factory=set)  # the registers that are read later, on entry
     dropped: list[set[str]] = field(default_factory=list)  # the registers that each successor does not need
     closes_loop: bool = False
+    polls: bool = False  # the loop it closes may be waiting for another thread
 
 
 @dataclass
@@ -46,7 +47,7 @@ def load(ptx: str, name: str) -> Program:
     """Parses and decodes a kernel."""
     entry = parse(ptx, name)
     layout = Layout(entry.variables)
-    nodes, loops = _order(_graph(entry, layout))
+    nodes = _order(_graph(entry, layout))
     _find_live_registers(nodes)
     ops = [op for node in nodes for op in [*node.ops, node.jump] if op]
     return Program(
@@ -54,7 +55,7 @@ def load(ptx: str, name: str) -> Program:
         layout=layout,
         inputs={name: dtype for op in ops for name, dtype in op.reads.items() if name in nodes[0].live},
         shared_grain=min((op.shared_width for op in ops if op.shared_width), default=16),
-        polls=any(map(_polls, loops)),
+        polls=any(node.polls for node in nodes),
     )
 
 
@@ -96,7 +97,7 @@ def _targets(op: Op, end: int) -> list[int]:
     return [labels[label] for label in target] if op.opcode == "brx" else [target]
 
 
-def _order(start: Node) -> tuple[list[Node], list[set[Node]]]:
+def _order(start: Node) -> list[Node]:
     """Ranks the nodes: each after all that lead to it, and a whole loop before whatever follows the loop.
 
     Threads that run ahead then wait where the others will join them, however the compiler laid the code out.
@@ -108,7 +109,6 @@ def _order(start: Node) -> tuple[list[Node], list[set[Node]]]:
         for successor in node.successors:
             predecessors[successor].append(node)
 
-    loops: list[set[Node]] = []
     keys: dict[Node, list[float]] = {node: [] for node in nodes}  # the heads of the loops around a node
     for head in nodes:
         tails = [node for node in predecessors[head] if position[node] >= position[head]]
@@ -126,12 +126,12 @@ def _order(start: Node) -> tuple[list[Node], list[set[Node]]]:
             keys[last] = [*keys[head], math.inf]
             for tail in tails:
                 tail.successors = [last if node is head else node for node in tail.successors]
-            loops.append(body)
+            last.polls = _polls(sorted(body, key=position.__getitem__))
 
     ranked = sorted(keys, key=lambda node: [*keys[node], position.get(node, 0)])
     for rank, node in enumerate(ranked):
         node.rank = rank
-    return ranked, loops
+    return ranked
 
 
 def _reverse_postorder(start: Node) -> list[Node]:
@@ -146,10 +146,10 @@ def _reverse_postorder(start: Node) -> list[Node]:
     return finished[::-1]
 
 
-def _polls(loop: set[Node]) -> bool:
+def _polls(loop: list[Node]) -> bool:
     """Whether a branch in the loop depends on a volatile load or an atomic in it."""
     polled: set[str] = set()
-    for node in sorted(loop, key=lambda node: node.rank) * 2:  # twice, for values carried to the next lap
+    for node in loop * 2:  # twice, for values carried to the next lap
         for op in node.ops:
             if op.polls or not polled.isdisjoint(op.reads):
                 polled.update(op.writes)

@@ -67,12 +67,16 @@ class Scheduler:
 
     def run(self) -> None:
         while self.waiting:
-            for node in sorted(self.waiting, key=lambda node: node.rank):
+            for node in sorted(self.waiting, key=self.priority):
                 if group := self.release(node):
                     self.execute(node, group)
                     break
             else:
                 raise self.stuck()
+
+    def priority(self, node: Node) -> tuple[bool, int]:
+        """Program order, except that threads that have just polled memory in vain let all others go first."""
+        return node.polls and node in self.last_lap and self.last_lap[node][0] == self.m.changes, node.rank
 
     def release(self, node: Node) -> Group | None:
         """Takes the threads at `node` that can go on out of the waiting list."""

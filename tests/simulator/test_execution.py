@@ -205,3 +205,14 @@ def test_a_function_that_is_not_inlined_is_refused_with_advice():
     twice = "__device__ __noinline__ int twice(int x) { return 2 * x; }"
     with pytest.raises(simulator.UnsupportedInstruction, match="__forceinline__"):
         run(torch.device("cpu"), "out[t] = twice(t);", before=twice)
+
+
+def test_a_wait_that_counts_its_laps_lets_others_run(device):
+    body = """
+    volatile int* flag = out;
+    int laps = 0;
+    while (t < 32 && *flag == 0) laps++;
+    __syncwarp();
+    if (t == 32) *flag = 1;
+    out[1 + t] = laps + 1;"""
+    assert all(run(device, body)[:65])
