@@ -42,6 +42,11 @@ class Binary:
         return self._figure(r"(\d+) bytes spill stores")
 
     @property
+    def slowdowns(self) -> list[str]:
+        """The assembler reports a serialised wgmma or an ignored setmaxnreg as a mere note."""
+        return re.findall(r"\(C75\d\d\).*", self.log)
+
+    @property
     def stack_bytes(self) -> int:
         return self._figure(r"(\d+) bytes stack frame")
 
@@ -67,7 +72,8 @@ def nvrtc_version() -> str:
 @functools.cache
 def compile_cuda(source: str, arch: int) -> Binary:
     # sm_XX rather than compute_XX: only then does the assembler run and check the inline PTX.
-    options = (f"-arch=sm_{arch}", *OPTIONS)
+    # Hopper's own instructions need the target sm_90a.
+    options = (f"-arch=sm_{arch}{'a' if arch == 90 else ''}", *OPTIONS)
     key = hashlib.sha256(repr((source, options, nvrtc_version())).encode()).hexdigest()[:32]
     paths = [cache_folder() / f"{key}.{suffix}" for suffix in ("cubin", "ptx", "log")]
     if not all(path.exists() for path in paths):

@@ -19,7 +19,8 @@ import torch
 from .cards import Card, card_of
 from .compiler import Binary, compile_cuda
 from .environment import load_cupy
-from .signature import C_TYPES, Signature, read_signature
+from .signature import C_TYPES, Argument, Signature, read_signature
+from .tensor_map import TensorMap
 
 HEADERS = ("prelude.cuh", "reduce.cuh", "async_copy.cuh", "tensor_core.cuh")
 MAX_GRID = (2**31 - 1, 65535, 65535)
@@ -28,15 +29,15 @@ MAX_THREADS = 1024
 Define = int | float | torch.dtype
 Dim = int | tuple[int, ...]
 Dim3 = tuple[int, int, int]
-Argument = torch.Tensor | bytes | None
 
 
 class Snippet:
     """CUDA source that knows where it stands in its .py file. `uses` are the snippets that must precede it."""
 
-    def __init__(self, text: str, uses: Sequence["Snippet"] = ()) -> None:
+    def __init__(self, text: str, uses: Sequence["Snippet"] = (), header: str = "") -> None:
         caller = sys._getframe(1)
         self.text, self.uses = text, tuple(uses)
+        self.header = header  # a further header that the text needs
         self._file, self._near_line = caller.f_code.co_filename, caller.f_lineno
 
     def in_order(self) -> list["Snippet"]:
@@ -62,7 +63,7 @@ class Kernel(Snippet):
     ) -> None:
         variant = _variant(self, **defines)
         converted = variant.signature.convert(arguments)
-        devices = {argument.device for argument in converted if isinstance(argument, torch.Tensor)}
+        devices = {argument.device for argument in converted if isinstance(argument, (torch.Tensor, TensorMap))}
         if len(devices) != 1:
             raise ValueError(f"kernel {variant.name} needs tensors on one device, not {len(devices)}")
         device = devices.pop()
@@ -138,18 +139,20 @@ def precompile(calls: Iterable[Callable[[], object]]) -> None:
 
 
 @functools.cache
-def _headers() -> str:
-    """Pasted rather than included, so that the cache's key covers them."""
-    paths = [Path(__file__).resolve().parent / "cuda" / name for name in HEADERS]
-    return "".join(f'#line 1 "{path.as_posix()}"\n{path.read_text("utf-8")}\n' for path in paths)
+def read_header(name: str) -> str:
+    """Headers are pasted rather than included, so that the cache's key covers them."""
+    path = Path(__file__).resolve().parent / "cuda" / name
+    return f'#line 1 "{path.as_posix()}"\n{path.read_text("utf-8")}\n'
 
 
 @functools.lru_cache(maxsize=None, typed=True)
 def _variant(kernel: Kernel, /, **defines: Define) -> Variant:
     # The defines follow the headers, so a short name such as T or D cannot disturb those.
     spelled = {name: _spell(value) for name, value in defines.items()}
-    source = _headers() + "".join(f"#define {name} {value}\n" for name, value in spelled.items())
-    source += "".join(snippet.located() for snippet in kernel.in_order())
+    snippets = kernel.in_order()
+    source = "".join([*map(read_header, HEADERS), *(snippet.header for snippet in snippets)])
+    source += "".join(f"#define {name} {value}\n" for name, value in spelled.items())
+    source += "".join(snippet.located() for snippet in snippets)
     return Variant(source, read_signature(source, spelled))
 
 
@@ -197,6 +200,8 @@ def _launch_on_gpu(launch: Launch, arguments: list[Argument], device_index: int)
 
 
 def _for_cupy(argument: Argument) -> object:
+    if isinstance(argument, TensorMap):
+        argument = argument.encode()
     if isinstance(argument, bytes):
         return np.frombuffer(argument, f"V{len(argument)}")  # CuPy passes a one-element array by value
     return 0 if argument is None else argument.data_ptr()
@@ -205,10 +210,13 @@ def _for_cupy(argument: Argument) -> object:
 def _launch_on_simulator(launch: Launch, arguments: list[Argument]) -> None:
     from . import simulator
 
-    values: list[simulator.Buffer | bytes] = []
+    values: list[simulator.Buffer | simulator.TensorMap | bytes] = []
     for parameter, argument in zip(launch.variant.signature.parameters, arguments):
         if isinstance(argument, torch.Tensor):
             values.append(simulator.Buffer(parameter.name, _bytes_spanned(argument)))
+        elif isinstance(argument, TensorMap):
+            memory = simulator.Buffer(parameter.name, _bytes_spanned(argument.tensor))
+            values.append(simulator.TensorMap(memory, *argument.layout))
         else:
             values.append(bytes(8) if argument is None else argument)
     simulator.launch(launch.compile().ptx, launch.variant.name, launch.grid, launch.block, values, launch.shared)

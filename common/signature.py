@@ -8,10 +8,13 @@ from numbers import Integral, Real
 
 import torch
 
+from .tensor_map import TensorMap
+
 C_TYPES = {
     torch.float32: "float",
     torch.float16: "half",
     torch.bfloat16: "bfloat16",
+    torch.float8_e4m3fn: "e4m3",
     torch.int8: "i8",
     torch.uint8: "u8",
     torch.int32: "int",
@@ -20,6 +23,7 @@ C_TYPES = {
 # torch has few operations on unsigned words, so those live in signed tensors of the same width.
 POINTEES = {name: dtype for dtype, name in C_TYPES.items()} | {"u32": torch.int32, "u64": torch.int64}
 SCALAR_CODES = {"bool": "?", "int": "i", "u32": "I", "i64": "q", "u64": "Q", "float": "f"}
+QUALIFIERS = ("const", "volatile", "__restrict__", "__grid_constant__")
 PYTHON_TYPES = {"?": (bool,), "f": (float, Real)}  # every other code takes an integer
 
 
@@ -63,11 +67,29 @@ class ByValue:
 
 
 @dataclass(frozen=True)
+class MapParameter:
+    """Takes a TensorMap, or None for one that the kernel will not use."""
+
+    name: str
+
+    def convert(self, value: object) -> TensorMap | bytes:
+        if value is None:
+            return bytes(TensorMap.BYTES)
+        if not isinstance(value, TensorMap):
+            raise TypeError(f"{self.name} takes a TensorMap, not {type(value).__name__}")
+        return value
+
+
+Parameter = Pointer | ByValue | MapParameter
+Argument = torch.Tensor | TensorMap | bytes | None
+
+
+@dataclass(frozen=True)
 class Signature:
     name: str
-    parameters: tuple[Pointer | ByValue, ...]
+    parameters: tuple[Parameter, ...]
 
-    def convert(self, arguments: Sequence[object]) -> list[torch.Tensor | bytes | None]:
+    def convert(self, arguments: Sequence[object]) -> list[Argument]:
         if len(arguments) != len(self.parameters):
             names = ", ".join(parameter.name for parameter in self.parameters)
             raise TypeError(f"{self.name}({names}) was passed {len(arguments)} arguments")
@@ -80,17 +102,19 @@ class Signature:
 def read_signature(source: str, defines: Mapping[str, str]) -> Signature:
     """The signature of the one `__global__` function in `source`."""
     source = re.sub(r"//[^\n]*", "", source)
-    source = re.sub(r"__launch_bounds__\s*\((?:[^()]|\([^()]*\))*\)", "", source)
+    source = re.sub(r"__(?:launch_bounds|cluster_dims)__\s*\((?:[^()]|\([^()]*\))*\)", "", source)
     found = re.findall(r'extern "C" __global__\s+void\s+(\w+)\s*\(([^)]*)\)', source)
     if len(found) != 1:
         raise ValueError(f'a Kernel holds one `extern "C" __global__ void` function, not {len(found)}')
     name, declarations = found[0]
-    parameters: list[Pointer | ByValue] = []
+    parameters: list[Parameter] = []
     for declaration in filter(str.strip, declarations.split(",")):
         words = re.findall(r"\w+", declaration)
-        *type_words, label = (word for word in words if word not in ("const", "volatile", "__restrict__"))
+        *type_words, label = (word for word in words if word not in QUALIFIERS)
         c_type = " ".join(defines.get(word, word) for word in type_words)
-        if "*" not in declaration:
+        if c_type == "TensorMap":
+            parameters.append(MapParameter(label))
+        elif "*" not in declaration:
             layout = _layout(c_type, source)
             parameters.append(ByValue(label, re.sub(r"0.", "", layout), struct.Struct(layout)))
         elif c_type == "void" or c_type in POINTEES:

@@ -479,11 +479,11 @@ __device__ void copy_tile(T* tile, const T* from, i64 stride, int rows, int d) {
     constexpr int ROWS_AT_ONCE = THREADS / CHUNKS;
     int row = threadIdx.x / CHUNKS;
     int chunk = threadIdx.x % CHUNKS;
-    int valid_rows = chunk * CHUNK < d ? rows : 0;
+    int rows_left = chunk * CHUNK < d ? rows - row : 0;
     from += row * stride + chunk * CHUNK;
 #pragma unroll
     for (int r = 0; r < ROWS; r += ROWS_AT_ONCE) {
-        cp_async(chunk_at(tile, row, chunk) + r * D, from, row + r < valid_rows);
+        cp_async(chunk_at(tile, row, chunk) + r * D, from, r < rows_left);
         from += ROWS_AT_ONCE * stride;
     }
     cp_async_commit();
@@ -492,10 +492,16 @@ __device__ void copy_tile(T* tile, const T* from, i64 stride, int rows, int d) {
     }
 }
 
-// The address that this lane gives ldmatrix for the 16 x 16 square at (row, column) of a tile. The four 8 x 8
-// blocks arrive in the order top left, bottom left, top right, bottom right.
+// The address that this lane gives ldmatrix for the 16 x 16 square at (row, column) of a tile. Its four 8 x 8
+// blocks arrive column by column, or ROW_BY_ROW: whichever puts an mma's operands in adjacent registers.
+// The swizzle repeats every 8 rows and 64 columns, so most of the address is a constant that costs nothing.
+template <bool ROW_BY_ROW = false>
 __device__ T* square_at(T* tile, int row, int column) {
-    return chunk_at(tile, lane_id() % 16, column / CHUNK + lane_id() / 16) + row * D;
+    int block = lane_id() / 8;
+    int down = ROW_BY_ROW ? block / 2 : block % 2;
+    int right = ROW_BY_ROW ? block % 2 : block / 2;
+    T* within_period = chunk_at(tile, 8 * down + lane_id() % 8, column % 64 / CHUNK + right);
+    return within_period + (row * D + column / 64 * 64);
 }
 
 // S = Q K^T for this warp's queries. K is stored a key a row, which is how mma wants its B.
@@ -510,11 +516,11 @@ __device__ void multiply_keys(float (&S)[SLICES][Bc / 8][4], T* Q_warp, T* K_j) 
 #pragma unroll
         for (int n = 0; n < Bc / 8; n += 2) {
             u32 b[4];
-            ldmatrix(b, square_at(K_j, 8 * n, c));
+            ldmatrix(b, square_at<true>(K_j, 8 * n, c));
 #pragma unroll
             for (int s = 0; s < SLICES; s++) {
-                mma<T>(S[s][n], a[s], b[0], b[2]);
-                mma<T>(S[s][n + 1], a[s], b[1], b[3]);
+                mma<T>(S[s][n], a[s], b[0], b[1]);
+                mma<T>(S[s][n + 1], a[s], b[2], b[3]);
             }
         }
     }
@@ -552,31 +558,24 @@ __device__ float& value_of(float (&fragments)[SLICES][BLOCKS][4], int r, int x) 
     return fragments[r / 2][x / 2][r % 2 * 2 + x % 2];
 }
 
-__device__ int column_of(int x) {
-    return 2 * (lane_id() % 4) + x / 2 * 8 + x % 2;
-}
-
-// Turns query r's scores into P, in place, and moves its l and O to the new maximum. Each lane keeps only its own
-// part of l; the four parts meet once, after the last tile.
-template <bool MASKED>
+// Turns query r's scores into P, in place, and moves its l and O to the new maximum. S and m are not yet scaled:
+// the scale joins the change to base 2. Each lane keeps only its own part of l; the four parts meet at the end.
 __device__ void softmax_step(float (&S)[SLICES][Bc / 8][4], float (&O)[SLICES][D / 8][4], float& m, float& l,
-                             int r, int visible, float scale_log2) {
+                             int r, float scale_log2) {
     float m_new = m;
 #pragma unroll
     for (int x = 0; x < Bc / 4; x++) {
-        float& score = value_of(S, r, x);
-        score = MASKED && column_of(x) >= visible ? -INFINITY : __fmul_rn(score, scale_log2);
-        m_new = max(m_new, score);
+        m_new = max(m_new, value_of(S, r, x));
     }
     m_new = warp_max<4>(m_new);
     float shift = shift_for(m_new);
-    float alpha = fast_exp2(m - shift);
+    float alpha = fast_exp2((m - shift) * scale_log2);
     m = m_new;
     l *= alpha;
 #pragma unroll
     for (int x = 0; x < Bc / 4; x++) {
         float& P = value_of(S, r, x);
-        P = fast_exp2(P - shift);
+        P = FUSED ? fast_exp2(P * scale_log2 - shift * scale_log2) : fast_exp2((P - shift) * scale_log2);
         l += P;
     }
 #pragma unroll
@@ -620,17 +619,19 @@ flash_mma(const T* q, const T* k, const T* v, const i64* kv_start, const i64* kv
         __syncthreads();  // V_j is whole, and all warps are done with K_j
 
         copy_tile<Bc>(K_j, k + (j + Bc) * p.k.row, p.k.row, keys - j - Bc, p.d);
-        if (j + Bc <= head.keys_seen_by(i + warp_row)) {  // most tiles hide no key from this warp
-#pragma unroll
-            for (int r = 0; r < 2 * SLICES; r++) {                                      // line 9
-                softmax_step<false>(S, O, m[r], l[r], r, Bc, p.scale * LOG2_E);
-            }
-        } else {
+        if (j + Bc > head.keys_seen_by(i + warp_row)) {  // only the last tiles hide any key from this warp
 #pragma unroll
             for (int r = 0; r < 2 * SLICES; r++) {
-                int visible = head.keys_seen_by(i + lane_row + 8 * r) - j;
-                softmax_step<true>(S, O, m[r], l[r], r, visible, p.scale * LOG2_E);
+                int visible = head.keys_seen_by(i + lane_row + 8 * r) - j - 2 * (lane_id() % 4);
+#pragma unroll
+                for (int x = 0; x < Bc / 4; x++) {
+                    value_of(S, r, x) = x / 2 * 8 + x % 2 < visible ? value_of(S, r, x) : -INFINITY;
+                }
             }
+        }
+#pragma unroll
+        for (int r = 0; r < 2 * SLICES; r++) {                                          // line 9
+            softmax_step(S, O, m[r], l[r], r, p.scale * LOG2_E);
         }
         multiply_values(O, S, V_j);                                                     // line 10
         cp_async_wait<0>();
@@ -649,7 +650,7 @@ flash_mma(const T* q, const T* k, const T* v, const i64* kv_start, const i64* kv
             pairs[lane_id() % 4] = pack2<T>(value_of(O, r, x) * inverse, value_of(O, r, x + 1) * inverse);
         }
         if (lse && lane_id() % 4 == 0 && i + row < p.Nq) {                              // lines 13 and 15
-            lse[head.row + i + row] = m[r] / LOG2_E + logf(total);
+            lse[head.row + i + row] = m[r] * p.scale + logf(total);
         }
     }
     __syncthreads();  // all of O is in Q_i
@@ -668,11 +669,16 @@ flash_mma(const T* q, const T* k, const T* v, const i64* kv_start, const i64* kv
 TENSOR_CORE_TILES = {64: (128, 64, 4), 128: (128, 64, 4)}
 
 
+KNOBS = dict(FUSED=0)
+
+
 def why_not_tensor_cores(a: Attention) -> str | None:
     if not card_of(a.q.device).has_tensor_cores(a.q.dtype):
         return f"no tensor cores for {a.q.dtype} here"
     if a.q.shape[-1] > 128 or not all(map(rows_aligned, (a.q, a.k, a.v))):
         return "needs d <= 128, in rows aligned to 16 bytes"
+    if a.scale < 1e-30:
+        return "needs a positive scale, to take the maximum before scaling"
     return None
 
 
@@ -695,6 +701,7 @@ def flash_mma(a: Attention, swizzled: bool = True, pipelined: bool = True) -> Te
         WARPS=warps,
         SWIZZLED=swizzled,
         PIPELINED=pipelined,
+        **KNOBS,
     )
     return out
 
@@ -805,9 +812,7 @@ LADDER = Ladder(
         Case(torch.float32, B=1, H=2, N=19, d=201, Hkv=1, Nk=35),
     ],
     counted=[Case(torch.float16, B=1, H=1, N=256, d=64)],
-    timed=[
-        Case(torch.float16, B=2, H=16, N=1024, d=d, causal=causal) for d, causal in ((64, False), (128, True))
-    ],
+    timed=[Case(torch.float16, B=2, H=16, N=1024, d=d, causal=causal) for d, causal in ((64, False), (128, True))],
     full=[
         Case(torch.bfloat16, B=B, H=H, N=N, d=d, causal=causal)
         for B, H, N, d in ((4, 16, 4096, 128), (4, 32, 4096, 64), (32, 16, 512, 128))

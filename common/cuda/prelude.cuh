@@ -77,6 +77,11 @@ struct bfloat16 {
     }
 };
 
+// FP8: 1 sign, 4 exponent, 3 fraction bits; largest value 448, and no infinity. Recipe 12 converts it.
+struct e4m3 {
+    u8 bits;
+};
+
 // Two floats rounded to 16 bits each and packed in one register, `low` in the low half.
 template <class E>
 __device__ inline u32 pack2(float low, float high) {
