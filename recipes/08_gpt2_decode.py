@@ -42,11 +42,11 @@ import enum
 import os
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kernel_cookbook.bench import Rung, Unsupported, main
 from kernel_cookbook.inputs import ceil_div
-from kernel_cookbook.kernel import Define, Kernel, Snippet, is_planning
+from kernel_cookbook.kernel import Kernel, Snippet, is_planning
 from kernel_cookbook.loader import load_recipe
 from kernel_cookbook.memory import empty
 from kernel_cookbook.models import PRECISIONS, Model, Sampling, gpt2, loading
@@ -188,7 +188,8 @@ def pack_head(weight: Tensor, norm: gpt2.Norm, eps: float) -> tuple[Layer, Layer
 SPANS = Snippet(r"""
 constexpr int SPAN = 8;
 
-// STREAMED marks data that is read once, so that L2 drops it before anything else.
+// STREAMED marks data that L2 should drop first. The weights are far larger than L2, and would otherwise push out
+// all that does fit from one step to the next: biases, gains and the KV cache.
 template <bool STREAMED, class Bits>
 __device__ Bits read(const Bits* at) {
     return STREAMED ? __ldcs(at) : *at;
@@ -339,7 +340,7 @@ def row_threads(K: int) -> int:
     return 32 * ceil_div(K, 32 * SPAN)
 
 
-def result(layer: Layer, out: Tensor, slot: Slot | None) -> tuple[tuple[object, ...], dict[str, Define]]:
+def result(layer: Layer, out: Tensor, slot: Slot | None) -> tuple[tuple[object, ...], dict[str, Any]]:
     """The arguments and the defines that a `Result` needs."""
     cache, position = slot or (None, None)
     context, d = (0, 0) if cache is None else cache.shape[2:]
@@ -390,7 +391,7 @@ matvec(const W* weight, const float* input, const float* gamma, const float* bet
     Span<W> w[ROWS];
 #pragma unroll
     for (int r = 0; r < ROWS; r++) {
-        w[r] = Span<W>::load<STREAM>(weight + i64(min(first_row + r, s.N - 1)) * K + first_column());
+        w[r] = Span<W>::load<true>(weight + i64(min(first_row + r, s.N - 1)) * K + first_column());
     }
     bool finishes = threadIdx.x < min(ROWS, s.N - first_row);
     Result result;
@@ -461,10 +462,9 @@ extern "C" __global__ void epilogue(const float* products, const float* scales, 
 
 ATTEND = Kernel(
     r"""
-// A block for each head. LANES neighbouring lanes share a key, a span each, and a thread takes KEYS keys at once.
+// A block for each head. LANES neighbouring lanes share a key, a span each, so a warp takes several keys at once.
 // Each warp runs an online softmax (recipe 01) over its own keys, and the warps are merged at the end.
-constexpr int THREADS = WARPS * WARP_SIZE;
-constexpr int GROUPS = THREADS / LANES;
+constexpr int KEYS_A_WARP = WARP_SIZE / LANES;
 
 // Sums over the lanes of a warp that hold the same span of different keys.
 __device__ float sum_over_keys(float x) {
@@ -475,11 +475,10 @@ __device__ float sum_over_keys(float x) {
     return x;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE)
 attend(const float* queries, const T* cache, const i64* position, float* out, int context, float scale) {
     __shared__ float m_of[WARPS], l_of[WARPS], O_of[WARPS][D];
     int length = *position + 1;
-    int group = threadIdx.x / LANES;
     bool has_span = threadIdx.x % LANES * SPAN < D;
     int column = has_span ? threadIdx.x % LANES * SPAN : 0;
     const T* keys = cache + i64(blockIdx.x) * context * D + column;
@@ -489,41 +488,24 @@ attend(const float* queries, const T* cache, const i64* position, float* out, in
     float m = -INFINITY;
     float l = 0.0f;
     float O[SPAN] = {};
-    // The loop follows the warp's first key: the lanes stay together, and m is finite after the first pass.
-    for (int first = 0; first + warp_id() * (WARP_SIZE / LANES) < length; first += KEYS * GROUPS) {
-        Span<T> k[KEYS], v[KEYS];
-#pragma unroll
-        for (int j = 0; j < KEYS; j++) {
-            int key = min(first + j * GROUPS + group, length - 1);  // slots past the end may hold anything
-            k[j] = Span<T>::load(keys + key * D);
-            v[j] = Span<T>::load(values + key * D);
+    for (int first = warp_id() * KEYS_A_WARP; first < length; first += WARPS * KEYS_A_WARP) {
+        int key = first + lane_id() / LANES;
+        i64 at = i64(min(key, length - 1)) * D;  // slots past the end may hold anything, even NaN
+        auto k = Span<T>::load(keys + at);
+        auto v = Span<T>::load(values + at);
+        float dot = 0.0f;
+        for (int i = 0; i < SPAN; i++) {
+            dot += q[i] * k[i];
         }
-        float S[KEYS];
-        float m_new = m;
-#pragma unroll
-        for (int j = 0; j < KEYS; j++) {
-            float dot = 0.0f;
-            for (int i = 0; i < SPAN; i++) {
-                dot += q[i] * k[j][i];
-            }
-            dot = warp_sum<LANES>(has_span ? dot : 0.0f);
-            S[j] = first + j * GROUPS + group < length ? dot * scale * LOG2_E : -INFINITY;
-            m_new = max(m_new, S[j]);
-        }
-        m_new = warp_max(m_new);
+        dot = warp_sum<LANES>(has_span ? dot : 0.0f);
+        float S = key < length ? dot * scale * LOG2_E : -INFINITY;
+        float m_new = max(m, warp_max(S));
         float alpha = fast_exp2(m - m_new);
+        float P = fast_exp2(S - m_new);
         m = m_new;
-        l *= alpha;
-        for (float& o : O) {
-            o *= alpha;
-        }
-#pragma unroll
-        for (int j = 0; j < KEYS; j++) {
-            float P = fast_exp2(S[j] - m);
-            l += P;
-            for (int i = 0; i < SPAN; i++) {
-                O[i] += P * v[j][i];
-            }
+        l = alpha * l + P;
+        for (int i = 0; i < SPAN; i++) {
+            O[i] = alpha * O[i] + P * v[i];
         }
     }
 
@@ -560,15 +542,10 @@ attend(const float* queries, const T* cache, const i64* position, float* out, in
     uses=[SPANS],
 )
 
-TUNE = {"rows": {}, "stream": True, "warps": 16, "keys": 4}
-
-
-def rows_a_block(weight: Tensor) -> int:
-    return TUNE["rows"].get(tuple(weight.shape), 8)
-
 
 def matvec(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None) -> None:
-    (N, K), rows = layer.weight.shape, rows_a_block(layer.weight)
+    N, K = layer.weight.shape
+    rows = 8 if N > 2048 >= K else 4  # fewer where blocks would be too few, or too large, to fill the SMs
     arguments, defines = result(layer, out, slot)
     MATVEC(
         ceil_div(N, rows),
@@ -578,7 +555,6 @@ def matvec(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None) -> No
         K=K,
         ROWS=rows,
         NORM=layer.norm is not None,
-        STREAM=TUNE["stream"],
         **defines,
     )
 
@@ -599,10 +575,9 @@ def epilogue(layer: Layer, products: Tensor, out: Tensor, slot: Slot | None) -> 
 
 def attend(q: Tensor, slot: Slot, scale: float) -> Tensor:
     _, heads, context, d = slot.cache.shape
-    lanes, warps = power_of_two_from(d // SPAN), TUNE["warps"]
     out = empty(q.shape, torch.float32, q.device)
     arguments = (q, slot.cache, slot.position, out, context, scale)
-    ATTEND(heads, 32 * warps, arguments, T=slot.cache.dtype, D=d, LANES=lanes, WARPS=warps, KEYS=TUNE["keys"])
+    ATTEND(heads, 1024, arguments, T=slot.cache.dtype, D=d, LANES=power_of_two_from(d // SPAN), WARPS=32)
     return out
 
 
@@ -799,7 +774,7 @@ class Engine:
     def _step(self) -> None:
         self._blocks(self._x, self._position, self._apply, attend, torch.float32)
         self._apply(self.model.head, self._x, self.step_logits)
-        settings = self._sampling._replace(seed=self._seed)._asdict()
+        settings = {**self._sampling._asdict(), "seed": self._seed}
         load_recipe("09").sample(self.step_logits, **settings, offset=self._position, out=self._token)
         self._advance()
 

@@ -6,6 +6,7 @@ loading      precision, device and memory         accuracy     KL and perplexity
 generation   the loop that drives an engine       trials       verifies and times one engine
 model        what kc.from_pretrained returns      studies      the tables of a model recipe
 progress     what the simulator is doing          demo         its flags, and --prompt
+                                                  subject      the model it studies, real or random
 """
 
 from .generation import Engine, Sampling

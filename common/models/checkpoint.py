@@ -134,7 +134,7 @@ class Checkpoint:
         """The open file of each tensor."""
         from safetensors import SafetensorError, safe_open
 
-        shards = {}
+        shards: dict[str, Any] = {}
         for path in self._weight_files():
             try:
                 shard = safe_open(path, "pt")

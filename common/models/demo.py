@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from ..bench import Session
 from ..bench.runner import describe
-from .loading import PRECISIONS
+from .loading import PRECISIONS, check_precision
 from .model import Model
 
 DEFAULT_MODEL = "gpt2"
@@ -35,6 +35,24 @@ def given(flags: argparse.Namespace, names: tuple[str, ...]) -> list[str]:
     """Those of the flags that are on the command line, as they are spelled there."""
     values = {name: getattr(flags, name) for name in names}
     return ["--" + name.replace("_", "-") for name, v in values.items() if v is not None and v is not False]
+
+
+def is_timed(session: Session) -> bool:
+    return not session.simulated and not session.flags.check
+
+
+def precisions(flags: argparse.Namespace) -> list[str]:
+    if flags.precision is None:
+        return [flags.dtype] if flags.dtype else list(PRECISIONS)
+    check_precision(flags.precision)
+    if flags.dtype not in (None, flags.precision):
+        raise ValueError(f"--dtype {flags.dtype} and --precision {flags.precision} disagree: leave one out")
+    return [flags.precision]
+
+
+def main_precision(flags: argparse.Namespace) -> str:
+    chosen = precisions(flags)
+    return chosen[0] if len(chosen) == 1 else "fp16"
 
 
 def wants_text(session: Session) -> bool:

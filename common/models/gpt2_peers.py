@@ -1,4 +1,4 @@
-"""The decoders that ours is timed against. Each turns a prompt into greedy tokens, and is used for nothing else."""
+"""The decoders that ours is timed against. Each turns a prompt into greedy tokens."""
 
 import importlib.util
 from collections.abc import Callable, Sequence

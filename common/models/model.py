@@ -150,8 +150,8 @@ class Model:
         """Checks everything, and gives each prompt's new tokens. No work starts until they are read."""
         max_tokens = _check_integer("max_tokens", max_tokens, 0)
         temperature, top_p = check_number("temperature", temperature), check_number("top_p", top_p)
-        if temperature < 0:
-            raise ValueError(f"temperature must be 0 (greedy) or more, not {temperature}")
+        if not 0 <= temperature <= torch.finfo(torch.float32).max:
+            raise ValueError(f"temperature must be 0 (greedy) or more, and fit in fp32, not {temperature}")
         if not 0 <= top_p <= 1:
             raise ValueError(f"top_p must be from 0 to 1, not {top_p}")
         top_k = min(_check_integer("top_k", top_k, 0), self.vocabulary)

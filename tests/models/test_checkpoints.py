@@ -1,0 +1,184 @@
+"""Every way in which a GPT-2 checkpoint is stored gives the same logits, and every broken one a clear error."""
+
+import json
+import re
+from dataclasses import replace
+
+from kernel_cookbook.models import gpt2
+from kernel_cookbook.models.checkpoint import Checkpoint
+
+import pytest
+import torch
+from models.tiny import TINY, save, transformers_model, write_checkpoint
+
+pytestmark = pytest.mark.recipe("08")
+IDS = [5, 256, 0, 17, 17, 99]
+WEIGHTS = gpt2.random_weights(TINY)
+TENSORS = gpt2.state_dict(WEIGHTS)
+
+
+def load(folder):
+    return gpt2.read_weights(Checkpoint(folder))
+
+
+def logits(folder):
+    return gpt2.forward(load(folder).to("cpu", torch.float32), IDS)
+
+
+def without(key):
+    return {name: tensor for name, tensor in TENSORS.items() if name != key}
+
+
+def shard(folder):
+    (folder / "model.safetensors").unlink()
+    weight_map = {key: f"part-{i % 2}.safetensors" for i, key in enumerate(TENSORS)}
+    for name in set(weight_map.values()):
+        save({key: TENSORS[key] for key in TENSORS if weight_map[key] == name}, folder / name)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    return folder
+
+
+LAYOUTS = {
+    "head stored twice": TENSORS,
+    "no head": without("lm_head.weight"),
+    "only the head": without("transformer.wte.weight"),
+    "no prefix": {key.removeprefix("transformer."): x for key, x in without("lm_head.weight").items()},
+    "mask buffers": {
+        **TENSORS,
+        "transformer.h.0.attn.bias": torch.ones(1, 1, 40, 40, dtype=torch.bool),
+        "transformer.h.0.attn.masked_bias": torch.tensor(-1e4),
+    },
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts_give_the_same_tied_model(tmp_path, layout):
+    weights = load(write_checkpoint(tmp_path, tensors=LAYOUTS[layout]))
+    assert weights.head is weights.tokens
+    torch.testing.assert_close(logits(tmp_path), gpt2.forward(WEIGHTS, IDS))
+
+
+def test_shards_and_byte_order_marks(tmp_path):
+    shard(write_checkpoint(tmp_path))
+    for path in tmp_path.glob("*.json"):
+        path.write_text(path.read_text("utf-8"), "utf-8-sig")
+    torch.testing.assert_close(logits(str(tmp_path)), gpt2.forward(WEIGHTS, IDS))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_16_bit_files(tmp_path, dtype):
+    rounded = WEIGHTS.to("cpu", dtype)
+    write_checkpoint(tmp_path, tensors=gpt2.state_dict(rounded))
+    torch.testing.assert_close(logits(tmp_path), gpt2.forward(rounded.to("cpu", torch.float32), IDS))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"tie_word_embeddings": False},
+        {"scale_attn_by_inverse_layer_idx": True, "layer_norm_epsilon": 0.01},
+        {"scale_attn_weights": False, "activation_function": "gelu_pytorch_tanh"},
+    ],
+    ids=str,
+)
+def test_plain_forward_is_that_of_transformers(tmp_path, settings):
+    head = WEIGHTS.head if settings.get("tie_word_embeddings", True) else torch.randn_like(WEIGHTS.head)
+    write_checkpoint(tmp_path, tensors=gpt2.state_dict(replace(WEIGHTS, head=head)), **settings)
+    expected = transformers_model(tmp_path)(torch.tensor([IDS])).logits[0]
+    torch.testing.assert_close(logits(tmp_path), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_the_hook_replaces_every_linear_layer():
+    names = []
+
+    def doubled_head(name, x, weight, bias):
+        names.append(name)
+        return gpt2.plain_linear(name, x, weight * (2 if name == "head" else 1), bias)
+
+    torch.testing.assert_close(gpt2.forward(WEIGHTS, IDS, doubled_head), 2 * gpt2.forward(WEIGHTS, IDS))
+    assert names == [f"{i}.{name}" for i in (0, 1) for name in ("qkv", "projection", "up", "down")] + ["head"]
+
+
+def test_generation_config_gives_the_end_tokens(tmp_path):
+    write_checkpoint(tmp_path, eos_token_id=3)
+    assert Checkpoint(tmp_path).special_tokens("eos_token_id", 257) == (3,)
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 9, 50256]}')
+    assert Checkpoint(tmp_path).special_tokens("eos_token_id", 257) == (7, 9)
+    assert Checkpoint(tmp_path).special_tokens("bos_token_id", 257) == (256,)
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": "end"}')
+    with pytest.raises(ValueError, match="eos_token_id must be an integer"):
+        Checkpoint(tmp_path).special_tokens("eos_token_id", 257)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model_type": "llama"}, "model_type in config.json is 'llama'"),
+        ({"model_type": None}, "no other architecture"),
+        ({"activation_function": "relu"}, "activation_function in config.json is 'relu'"),
+        ({"add_cross_attention": True}, "add_cross_attention"),
+        ({"n_head": 5}, "a divisor of n_embd"),
+        ({"n_head": 0}, "a positive integer"),
+        ({"n_embd": "48"}, "a positive integer"),
+        ({"layer_norm_epsilon": -1}, "layer_norm_epsilon"),
+        ({"vocab_size": 2**30}, "has shape [257, 48], but config.json implies [1073741824, 48]"),
+        ({"n_layer": 2**30}, "lacks the tensor transformer.h.2.ln_1.weight"),
+        ({"tensors": without("transformer.h.1.mlp.c_fc.bias")}, "lacks the tensor transformer.h.1.mlp.c_fc.bias"),
+        ({"tensors": without("lm_head.weight"), "tie_word_embeddings": False}, "lacks the tensor lm_head"),
+        ({"tensors": {key: x.to(torch.int8) for key, x in TENSORS.items()}}, "is stored as I8"),
+    ],
+)
+def test_a_config_that_does_not_fit_is_named(tmp_path, settings, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        load(write_checkpoint(tmp_path, **settings))
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("config.json", None, "has no config.json"),
+        ("config.json", lambda content: content[:-5], "config.json is not valid JSON"),
+        ("config.json", lambda content: b"[]", "must hold a JSON object"),
+        ("config.json", lambda content: content.decode().encode("utf-16"), "config.json is not UTF-8"),
+        ("part-1.safetensors", None, "lacks the shard part-1.safetensors"),
+        ("part-0.safetensors", lambda content: content[:-100], "part-0.safetensors is truncated"),
+        ("part-0.safetensors", lambda content: b"", "part-0.safetensors is truncated"),
+        ("model.safetensors.index.json", lambda content: b"{}", "needs a weight_map"),
+        ("model.safetensors.index.json", lambda text: text.replace(b"part", b"../part"), "outside its folder"),
+    ],
+)
+def test_a_broken_file_is_named(tmp_path, file, change, message):
+    path = shard(write_checkpoint(tmp_path)) / file
+    if change:
+        path.write_bytes(change(path.read_bytes()))
+    else:
+        path.unlink()
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path)
+
+
+def test_pickles_are_refused(tmp_path):
+    (write_checkpoint(tmp_path) / "model.safetensors").unlink()
+    torch.save(TENSORS, tmp_path / "pytorch_model.bin")
+    with pytest.raises(ValueError, match="never loaded: convert them to safetensors"):
+        load(tmp_path)
+
+
+def test_a_checkpoint_s_code_is_not_run(tmp_path):
+    write_checkpoint(tmp_path, auto_map={"AutoModelForCausalLM": "custom.Model"})
+    (tmp_path / "custom.py").write_text("raise AssertionError('imported')")
+    assert load(tmp_path).config == TINY
+
+
+def test_bad_names(tmp_path):
+    write_checkpoint(tmp_path)
+    with pytest.raises(ValueError, match="is a file: name the folder"):
+        Checkpoint(tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="there is no folder"):
+        Checkpoint(tmp_path / "absent")
+    for name in (str(tmp_path / "absent"), ""):
+        with pytest.raises(ValueError, match="neither a folder nor a hub name"):
+            Checkpoint(name)
+    with pytest.raises(TypeError, match="name must be a hub name or a folder"):
+        Checkpoint(None)

@@ -1,0 +1,327 @@
+"""Recipe 08: GPT-2 through our kernels, against plain torch and transformers."""
+
+import json
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import kernel_cookbook as kc
+from kernel_cookbook.bench import Mismatch, runner
+from kernel_cookbook.cards import SIMULATED_CARDS, simulating
+from kernel_cookbook.kernel import Kernel, planning
+from kernel_cookbook.loader import load_recipe
+from kernel_cookbook.memory import guarded
+from kernel_cookbook.models import PRECISIONS, Model, Sampling, accuracy, checkpoint, gpt2, trials
+from kernel_cookbook.models.subject import load_subject
+
+import hypothesis
+import hypothesis.strategies as st
+import pytest
+import torch
+from models.tiny import TINY, real_checkpoint, transformers_model, write_checkpoint
+
+pytestmark = pytest.mark.recipe("08")
+recipe = load_recipe("08")
+CPU = torch.device("cpu")
+IDS = [5, 256, 0, 17, 17, 99, 130]
+XL = gpt2.Config(width=1600, heads=25, layers=1, hidden=6400, vocabulary=257, context=40)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"), eos_token_id=None)
+
+
+def run(*arguments):
+    return runner.run(recipe.RECIPE, Path(recipe.__file__), recipe.__doc__, list(map(str, arguments)))
+
+
+def best_engine(weights, precision, device):
+    return recipe.Engine(recipe.pack(weights, precision, device), graphs=device.type == "cuda")
+
+
+def check_steps(weights, precision, device, ids, prompt):
+    """With the cache and every temporary full of NaN to begin with."""
+    with guarded() as guards:
+        engine = recipe.Engine(recipe.pack(weights, precision, device))
+        logits = trials.decode_logits(engine, ids, prompt)
+    assert guards.intact()
+    trials.compare_logits(logits, recipe.reference(engine.model, ids)[prompt - 1 :], precision)
+
+
+# ---- Results
+
+
+@pytest.mark.parametrize(("precision", "most"), [("fp32", 1e-4), ("fp16", 0.02), ("bf16", 0.2), ("int8", 0.2)])
+def test_prefill_and_steps_follow_transformers(folder, any_card, precision, most):
+    expected = transformers_model(folder)(torch.tensor([IDS])).logits[0]
+    logits = kc.from_pretrained(folder, precision, device=any_card).logits(IDS)
+    assert logits.dtype == torch.float32 and logits.device.type == any_card.type
+    torch.testing.assert_close(logits.cpu(), expected, atol=most, rtol=0)
+
+    engine = best_engine(gpt2.random_weights(TINY), precision, any_card)
+    steps = trials.decode_logits(engine, IDS, 6).cpu()
+    torch.testing.assert_close(steps.log_softmax(1), expected[5:].log_softmax(1), atol=most, rtol=0)
+
+
+def test_greedy_tokens_are_those_of_transformers(folder, device):
+    expected = transformers_model(folder).generate(torch.tensor([IDS]), do_sample=False, max_new_tokens=6)
+    model = kc.from_pretrained(folder, "fp32", device=device)
+    assert model.generate_ids(IDS, max_tokens=6, temperature=0) == expected[0, len(IDS) :].tolist()
+
+
+def test_real_gpt2_continues_the_quick_brown_fox(device):
+    peer = transformers_model(real_checkpoint("gpt2").folder)
+    model = kc.from_pretrained("gpt2", device=device)
+    prompt, count = model.tokenizer.encode("The quick brown fox"), 3 if device.type == "cpu" else 12
+    expected = peer.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=count)[0, len(prompt) :]
+    text = model.generate("The quick brown fox", max_tokens=count, temperature=0)
+    assert text == model.tokenizer.decode(expected.tolist())
+
+
+def test_the_int8_head_survives_a_large_common_part(device):
+    """Like GPT-2's, these rows share a large mean, and one input has a large gain."""
+    weights = gpt2.random_weights(TINY)
+    weights = replace(weights, head=weights.head + 20 * torch.randn(TINY.width))
+    weights.final_norm.gamma[3] = 4
+    expected = gpt2.forward(weights, IDS)
+    logits = best_engine(weights, "int8", device).logits(IDS).cpu()
+    assert accuracy.mean_kl(expected, logits) < 5e-3
+    assert (logits - expected).abs().max() < 0.02 * expected.abs().max(), "logits keep the common part"
+
+
+def test_int8_keeps_no_16_bit_copy_of_a_matrix():
+    with planning():
+        model = recipe.pack(gpt2.random_weights(TINY), "int8", CPU)
+    assert {layer.weight.dtype for block in model.blocks for layer in (*block, model.head)} == {torch.int8}
+
+
+@hypothesis.settings(max_examples=3)
+@hypothesis.given(
+    heads=st.integers(1, 3),
+    head_size=st.sampled_from([8, 40, 136, 256]),
+    hidden=st.sampled_from([8, 520]),
+    vocabulary=st.integers(2, 70),
+    precision=st.sampled_from(list(PRECISIONS)),
+    prompt=st.integers(1, 3),
+)
+def test_any_sizes(device, heads, head_size, hidden, vocabulary, precision, prompt):
+    config = gpt2.Config(heads * head_size, heads, 1, hidden, vocabulary, context=4)
+    ids = torch.randint(vocabulary, (4,)).tolist()
+    check_steps(gpt2.random_weights(config), precision, device, ids, prompt)
+
+
+def test_the_shape_of_gpt2_xl(device):
+    for precision in PRECISIONS if device.type == "cuda" else ["fp16"]:
+        check_steps(gpt2.random_weights(XL, device), precision, device, IDS[:2], 2)
+
+
+def test_a_huge_residual_stream_and_the_settings_of_attention(device):
+    weights = gpt2.random_weights(replace(TINY, scale_by_head_size=False, scale_by_layer=True))
+    weights.blocks[0].down.bias[7] = 1e5  # beyond fp16
+    weights.blocks[0].up.bias[:2] = torch.tensor([100.0, -100.0])  # where the exp inside GELU overflows
+    check_steps(weights, "fp16", device, IDS[:3], 2)
+
+
+@pytest.mark.parametrize("length", [1, 5, 64, 65, 257, 1024])
+def test_attention_reads_only_the_filled_slots(device, length):
+    cache = torch.randn(2, 2, 1024, 64, device=device).half()
+    cache[:, :, length:] = torch.nan
+    q = 3 * torch.randn(1, 128, device=device)
+    out = recipe.attend(q, recipe.Slot(cache, torch.tensor([length - 1], device=device)), 0.125)
+    k, v = cache[:, :, :length].double()
+    expected = (0.125 * q.double().view(2, 1, 64) @ k.mT).softmax(-1) @ v
+    torch.testing.assert_close(out.double(), expected.view(1, 128), atol=1e-5, rtol=1e-5)
+
+
+def test_sampling_is_that_of_kc_sample_numbered_by_position(folder, device):
+    model = kc.from_pretrained(folder, "fp32", device=device)
+    settings = {"temperature": 1.5, "top_k": 50, "top_p": 0.95}
+    runs = [model.generate_ids(IDS[:2], max_tokens=3, seed=seed, **settings) for seed in (1, 2)]
+    assert runs[0] != runs[1]
+    logits = model.logits(IDS[:2] + runs[1])
+    assert runs[1] == [int(kc.sample(logits[at, None], seed=2, offset=at, **settings)) for at in (1, 2, 3)]
+
+
+def test_the_last_slot_of_the_context(folder, device):
+    model = kc.from_pretrained(folder, "fp32", device=device)
+    prompt = torch.randint(257, (38,)).tolist()
+    with pytest.warns(UserWarning, match="stopped after 2 of 5"):
+        tokens = model.generate_ids(prompt, max_tokens=5, temperature=0)
+    assert tokens == gpt2.forward(gpt2.random_weights(TINY), prompt + tokens[:1])[-2:].argmax(1).tolist()
+
+
+def test_torch_s_modes_make_no_difference(folder, device):
+    with torch.inference_mode():
+        model = kc.from_pretrained(folder, "fp32", device=device)
+        inside = model.generate_ids([1], max_tokens=2, temperature=0)
+    assert model.generate_ids([1], max_tokens=2, temperature=0) == inside
+
+
+# ---- On a GPU
+
+
+@pytest.mark.gpu
+def test_graphs_follow_new_prompts_settings_and_streams():
+    packed = recipe.pack(gpt2.random_weights(replace(TINY, context=100)), "fp32", torch.device("cuda"))
+    graphed, plain = Model(recipe.Engine(packed, graphs=True)), Model(recipe.Engine(packed))
+    for turn in range(2 * recipe.Graphs.KEPT):
+        prompt = torch.randint(257, (1 + 7 * turn % 80,)).tolist()
+        settings = {"max_tokens": 10, "temperature": turn % 20 / 10, "seed": turn}
+        with torch.cuda.stream(torch.cuda.Stream()):
+            tokens = graphed.generate_ids(prompt, **settings)
+        assert tokens == plain.generate_ids(prompt, **settings)
+
+
+@pytest.mark.gpu
+def test_a_step_never_waits_for_the_gpu():
+    engine = best_engine(gpt2.random_weights(TINY), "fp16", torch.device("cuda"))
+    engine.start(IDS, Sampling(temperature=1.0, top_p=0.9))
+    engine.step()
+    torch.cuda._sleep(10**9)
+    for _ in range(10):
+        engine.step()
+    assert not torch.cuda.current_stream().query()
+    torch.cuda.synchronize()
+
+
+@pytest.mark.gpu
+def test_real_gpt2_meets_its_accuracy_targets():
+    real_checkpoint("gpt2")
+    (study,) = (study for study in recipe.RECIPE.studies if study.name == "accuracy")
+    session = runner.Session(torch.device("cuda"), runner.make_parser(recipe.RECIPE, "").parse_args([]))
+    with torch.no_grad():
+        (finding,) = study.run(session)  # raises Mismatch if a target is missed
+    assert [row[0] for row in finding.rows] == list(PRECISIONS)
+    assert finding.rows[0][2] < 1e-7 and finding.rows[0][-1] == "128 of 128"
+
+
+# ---- Compilation
+
+
+@pytest.mark.parametrize("arch", SIMULATED_CARDS)
+def test_every_kernel_compiles_without_spills(arch):
+    """Both rungs in INT8 launch every kernel. The other precisions differ only in how matvec reads."""
+    weights = gpt2.random_weights(gpt2.Config(layers=1, vocabulary=64, context=32))
+    with simulating(arch), planning() as launches:
+        for precision in PRECISIONS:
+            packed = recipe.pack(weights, precision, CPU)
+            if precision == "int8":
+                for rung in recipe.RUNGS[:2]:
+                    engine = rung.run(packed)
+                    engine.start(IDS, Sampling())
+                    engine.step()
+            else:
+                engine = recipe.Engine(packed)
+                q, slot = torch.empty(1, 768), recipe.Slot(engine.cache[0], torch.zeros(1, dtype=torch.int64))
+                recipe.fused(packed.blocks[0].qkv, q, q, slot)
+                recipe.attend(q, slot, 1.0)
+    kernels = [kernel for kernel in vars(recipe).values() if isinstance(kernel, Kernel)]
+    ours = {launch.variant: launch for launch in launches if recipe.__file__ in launch.variant.source}
+    assert len({variant.name for variant in ours}) == len(kernels)
+    for launch in ours.values():
+        assert launch.compile().spilled_bytes == 0, launch.variant.name
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
+def test_gpt2_xl_in_fp32_compiles_without_spills(arch):
+    """It has the largest blocks and the most bytes a thread."""
+    with simulating(arch), planning() as launches:
+        block = recipe.pack(gpt2.random_weights(XL), "fp32", CPU).blocks[0]
+        for layer in (block.up, block.down):
+            recipe.fused(layer, torch.empty(1, layer.weight.shape[1]), torch.empty(1, len(layer.weight)))
+    assert [launch.compile().spilled_bytes for launch in launches] == [0, 0]
+
+
+# ---- Bad input, and the command line
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"precision": "int4"}, ValueError, "'int4' is not implemented"),
+        ({"precision": "half"}, ValueError, "precision must be one of"),
+        ({"precision": torch.float16}, TypeError, "precision must be one of the strings"),
+        ({"device": "meta"}, ValueError, "device must be"),
+        ({"device": "gpu"}, ValueError, "device must be"),
+        ({"device": "cuda:99"}, ValueError, "torch finds"),
+    ],
+)
+def test_bad_arguments(folder, arguments, error, message):
+    with pytest.raises(error, match=message):
+        kc.from_pretrained(folder, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"n_embd": 50}, "n_embd is 50"), ({"n_inner": 8200}, "n_inner is 8200"), ({"n_head": 4}, "n_head is 12")],
+)
+def test_sizes_that_the_kernels_cannot_take(tmp_path, settings, message):
+    with pytest.raises(ValueError, match=message):
+        kc.from_pretrained(write_checkpoint(tmp_path, **settings))
+
+
+def test_check_passes_every_rung_and_precision(device, tmp_path):
+    where = ["--simulate"] if device.type == "cpu" else []
+    assert run("--check", "--json", tmp_path / "out.json", *where) == 0
+    statuses = re.findall(r'"status": "(\w+)"', json.dumps(json.loads((tmp_path / "out.json").read_text())))
+    assert len(statuses) == 12 and statuses.count("ok") == (8 if where else 12)
+
+
+def test_a_wrong_rung_fails_the_check(monkeypatch, capsys):
+    attend = recipe.attend
+    monkeypatch.setattr(recipe, "attend", lambda q, slot, scale: attend(q, slot, 1.2 * scale))
+    assert run("--simulate", "--check", "--rung", "fused", "--dtype", "fp16") == 1
+    assert "fused fp16 FAILED" in capsys.readouterr().out
+
+
+def test_wrong_tokens_are_caught():
+    expected = torch.randn(2, 300)
+    trials.check_greedy(expected.argmax(1).tolist(), expected, 0.0)
+    for tokens in (expected.argmin(1).tolist(), [0]):
+        with pytest.raises(Mismatch):
+            trials.check_greedy(tokens, expected, trials.bound_for("bf16"))
+
+
+def test_prompt_writes_only_the_text_and_needs_no_transformers(folder, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert run("--model", folder, "--prompt", "ab", "--max-tokens", 2, "--precision", "fp32") == 0
+    new = kc.from_pretrained(folder, "fp32").generate("ab", max_tokens=2, temperature=0)
+    assert capsys.readouterr().out == f"ab{new}\n"
+
+
+def test_emit_cuda(tmp_path):
+    assert run("--simulate", "--emit-cuda", tmp_path, "--rung", "fused") == 0
+    sources = {path.name.split(".")[2]: path.read_text() for path in tmp_path.glob("fused.*.cu")}
+    assert {"matvec", "attend", "advance"} <= set(sources) and "#define K 256" in sources["layer_norm"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--shape", "N=4"], "--shape does not apply"),
+        (["--rung", "fast"], "choose from separate, fused, graph"),
+        (["--precision", "int4"], "not implemented"),
+        (["--precision", "int8", "--dtype", "fp16"], "disagree"),
+        (["--prompt", "a", "--check"], "leave one out"),
+        (["--model", "/no/such/folder", "--check"], "--model does not apply"),
+        (["--model", "/no/such/folder"], "neither a folder nor a hub name"),
+    ],
+)
+def test_bad_flags(capsys, arguments, message):
+    assert run(*arguments) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_offline_only_the_default_model_becomes_random_weights(monkeypatch, capsys):
+    def unreachable(self, *names):
+        raise checkpoint.HubUnreachable("no network")
+
+    monkeypatch.setattr(checkpoint.Hub, "find", unreachable)
+    load = load_subject.__wrapped__
+    subject = load(None, recipe.check_sizes)
+    assert "RANDOM" in subject.label and subject.weights.config == gpt2.Config()
+    assert "no network" in capsys.readouterr().err
+    with pytest.raises(checkpoint.HubUnreachable):
+        load("gpt2", recipe.check_sizes)
