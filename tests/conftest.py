@@ -1,6 +1,7 @@
 """One test is the same code on the GPU and on the simulator: take the `device` fixture."""
 
 from kernel_cookbook.cards import simulating
+from kernel_cookbook.hopper import is_hopper
 from kernel_cookbook.loader import find_recipe, find_recipes
 
 import hypothesis
@@ -59,3 +60,11 @@ def any_card(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def hopper(device):
+    """As `device`, for kernels that only compute capability 9.0 runs."""
+    if not is_hopper(device):
+        pytest.skip("needs an H100")
+    return device
