@@ -1,0 +1,722 @@
+"""02 KV cache: keep every key and value, so that a new token costs one pass over them.
+
+Problem   o = softmax(scale * q K^T) V for the newest token of each sequence. q is [B, Hq, d]; K and V are the
+          first lengths[b] rows of caches [B, Hkv, capacity, d], in fp32, fp16 or bf16. A group of G = Hq / Hkv
+          query heads shares a KV head.
+Cost      With no cache, token N repeats the attention of all N tokens: 2 N^2 d FLOPs a head. But under a causal
+          mask old keys and values never change. Keep them, and it takes 4 N d. In 16 bits the cache is 4 N d
+          bytes a KV head, so G FLOPs a byte: memory is the limit, and the whole art is to read each byte once,
+          with enough reads in flight to keep the memory busy.
+Idea      One query leaves nothing to share out but the keys. The running softmax of recipe 01 lets any run of
+          keys be summed alone, and the sums be merged afterwards:
+
+              append the new token's k and v to the cache
+              for each KV head and each split s of its keys, in parallel:
+                  m_s = -inf, l_s = 0, O_s = 0                    for all G queries of the group at once
+                  for each tile K_j, V_j of Bc keys in the split:
+                      S = scale * Q K_j^T;  m_new = max(m_s, rowmax(S));  P = exp(S - m_new)
+                      alpha = exp(m_s - m_new);  m_s = m_new
+                      l_s = alpha * l_s + rowsum(P);  O_s = alpha * O_s + P V_j
+              w_s = exp(m_s - max(m));  o = sum(w_s O_s) / sum(w_s l_s)
+
+Paper     [1] Shazeer 2019, Fast Transformer Decoding, section 2.4          https://arxiv.org/abs/1911.02150
+          [2] Ainslie et al. 2023, GQA                                      https://arxiv.org/abs/2305.13245
+          [3] Dao, Haziza, Massa, Sizov 2023, Flash-Decoding        https://pytorch.org/blog/flash-decoding
+          [4] Ye et al. 2025, FlashInfer: the group as rows of a tile       https://arxiv.org/abs/2501.01005
+
+              symbol      variable     rungs 1 to 3     rungs 4 and 5
+              K_j, V_j    K_j, V_j     registers        shared memory
+              Q, S, P     Q, S, P      registers        registers, as mma fragments
+              m, l, O     m, l, O      registers, and global memory on the way to the merge
+
+          [3] merges by each split's log-sum-exp, m + log(l). We pass m and l apart, since a large m would round
+          log(l) away, and we work in base 2, as the hardware does.
+Limits    d <= 256. Lengths are read on the device and clamped to 0..capacity; no keys give zeros. A cache is
+          never copied: the tensor-core rungs take 16-bit rows aligned to 16 bytes, and rung 3 takes all the rest.
+          Every sequence gets the same number of splits; production kernels plan the work from the lengths, and
+          add 8-bit caches and sliding windows. Each sequence reserves its whole capacity: that is recipe 03.
+Try       1. Run with --simulate --shape Hq=8,Hkv=8. With no group to share a KV head, rung 3 reads no less than
+             rung 2.
+          2. In rung 5, wait for `STAGES` groups instead of `STAGES - 1`, and run with --simulate: it names the
+             copy that has not arrived.
+          3. In `copy_tile`, make `valid` true for every row. The keys past the end are still masked, yet the
+             checks fail: their P is 0, and 0 * NaN is NaN.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+from kernel_cookbook import simulator
+from kernel_cookbook.bench import Finding, close_to, compare, main
+from kernel_cookbook.bench.ladder import Case, Ladder, Peer, Recipe, Rung, Session, Study, Unsupported, Work
+from kernel_cookbook.bench.timing import Race, bytes_in, input_sets_needed
+from kernel_cookbook.cards import card_of
+from kernel_cookbook.inputs import (
+    ceil_div,
+    check_floats,
+    check_indices,
+    check_number,
+    check_shapes,
+    check_tensors,
+    dense_rows,
+    rows_aligned,
+)
+from kernel_cookbook.kernel import Kernel, Snippet
+from kernel_cookbook.memory import empty
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+MAX_D = 256
+MAX_CAPACITY = 2**30  # keys are counted in an int
+
+
+class Decode(NamedTuple):
+    """The arguments of every rung."""
+
+    q: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+    lengths: Tensor
+    scale: float
+
+    @property
+    def D(self) -> int:
+        """The head size that a kernel is compiled for."""
+        return next(D for D in (64, 128, MAX_D) if self.q.shape[-1] <= D)
+
+    @property
+    def group(self) -> int:
+        return self.q.shape[1] // self.k_cache.shape[1]
+
+
+# ---- Reference: the formula in float64, a sequence at a time ------------------------------------------------
+
+
+def reference(a: Decode) -> Tensor:
+    out = torch.zeros_like(a.q, dtype=torch.float64)
+    for b, length in enumerate(a.lengths.tolist()):
+        K, V = (cache[b, :, : max(length, 0)].double() for cache in (a.k_cache, a.v_cache))
+        Q = a.q[b].double().unflatten(0, (len(K), a.group))
+        out[b] = ((a.scale * Q @ K.mT).softmax(-1) @ V).flatten(0, 1)
+    return out
+
+
+# ---- What all rungs share: a block's task, and the merge ----------------------------------------------------
+#
+# A block is one warp. It takes up to HEADS query heads of one group through one split of their keys. The host
+# fixes how many splits there are, and the device cuts them from the length it finds, so one CUDA graph serves a
+# sequence as it grows:
+#
+#      cache row   0                                            length                capacity
+#                  | split 0    | split 1    | split 2    | 3   |  never read          |
+#                    O, m, l      O, m, l      O, m, l     O, m, l    ->  merge  ->  o
+
+CACHE = Snippet(r"""
+struct CacheStrides {
+    i64 batch, head, row, column;
+};
+""")
+
+SOFTMAX = Snippet(r"""
+// What to subtract before exp. Until a row meets its first key m is -inf, and -inf - -inf would be NaN.
+__device__ float shift_for(float m) {
+    return m == -INFINITY ? 0.0f : m;
+}
+
+__device__ float reciprocal_or_zero(float l) {
+    return l == 0.0f ? 0.0f : 1.0f / l;
+}
+
+// Turns a query's scores into P, in place, and moves its l and O to the new maximum. SHARERS lanes share the
+// scores; each keeps only its own part of l.
+template <int SHARERS, int KEYS, int COLUMNS>
+__device__ void softmax_step(float (&S)[KEYS], float (&O)[COLUMNS], float& m, float& l) {
+    float m_new = m;
+    for (float score : S) {
+        m_new = max(m_new, score);
+    }
+    m_new = warp_max<SHARERS>(m_new);
+    float alpha = fast_exp2(m - shift_for(m_new));
+    m = m_new;
+    l *= alpha;
+    for (float& P : S) {
+        P = fast_exp2(P - shift_for(m));
+        l += P;
+    }
+#pragma unroll
+    for (float& o : O) {
+        o *= alpha;
+    }
+}
+""")
+
+TASK = Snippet(
+    r"""
+struct Problem {
+    CacheStrides k, v;
+    i64 q_batch, q_head, lengths_stride;
+    int Hkv, group, capacity, d, splits;
+    float scale_log2;
+};
+
+// The product is rounded here, never fused into S - m: the largest S must give exactly 0.
+__device__ float score(float dot, bool visible, const Problem& p) {
+    return visible ? __fmul_rn(dot, p.scale_log2) : -INFINITY;
+}
+
+// A row is spread over several lanes. This lane's x-th value lies in this column: each kernel has its own layout.
+__device__ int column_of(int x);
+
+template <class Element, int COLUMNS>
+__device__ void store_row(Element* to, const float (&row)[COLUMNS], float factor, int d) {
+#pragma unroll
+    for (int x = 0; x < COLUMNS; x++) {
+        if (column_of(x) < d) {
+            to[column_of(x)] = Element(row[x] * factor);
+        }
+    }
+}
+
+struct Task {
+    const Problem& p;
+    i64 q, k, v;    // offsets of its first query, key and value
+    i64 first_row;  // of the output, [B * Hq, d]
+    int heads;      // how many queries it has
+    int keys;       // and how many keys: 0 or less for a split that lies past the end
+    int split;
+
+    __device__ Task(const Problem& p, const Length* lengths) : p(p) {
+        int parts = ceil_div(p.group, HEADS);  // of a group too large for one block
+        int in_group = blockIdx.x % parts * HEADS;
+        int kv_h = blockIdx.x / parts % p.Hkv;
+        int b = blockIdx.x / parts / p.Hkv;
+        int h = kv_h * p.group + in_group;
+        int length = clamp(lengths[b * p.lengths_stride], 0, p.capacity);
+        int span = ceil_div(ceil_div(length, p.splits), Bc) * Bc;  // whole tiles
+        split = blockIdx.y;
+        q = b * p.q_batch + h * p.q_head;
+        k = b * p.k.batch + kv_h * p.k.head + split * span * p.k.row;
+        v = b * p.v.batch + kv_h * p.v.head + split * span * p.v.row;
+        first_row = i64(b) * p.Hkv * p.group + h;
+        heads = min(HEADS, p.group - in_group);
+        keys = min(span, length - split * span);
+    }
+
+    // Stores query r. A lone split holds the answer; one of several leaves O, m and l to the merge.
+    template <int COLUMNS>
+    __device__ void store(T* out, float* partial, int r, const float (&O)[COLUMNS], float m, float l) const {
+        i64 row = first_row + r;
+        int d = p.d;
+        if (r < heads && p.splits == 1) {
+            store_row(out + row * d, O, reciprocal_or_zero(l), d);
+        } else if (r < heads) {
+            partial += (row * p.splits + split) * (d + 2);
+            store_row(partial, O, 1.0f, d);
+            if (column_of(0) == 0) {
+                partial[d] = m;
+                partial[d + 1] = l;
+            }
+        }
+    }
+};
+""",
+    uses=[CACHE, SOFTMAX],
+)
+
+MERGE = Kernel(
+    r"""
+// LANES neighbouring threads for each element of the output. Each folds in every LANES-th split, by the same
+// rescaling that folds in a tile of keys, and then they fold in one another.
+extern "C" __global__ void merge(const float* partial, T* out, i64 elements, int splits, int d) {
+    i64 element = min(global_thread_id() / LANES, elements - 1);  // spare threads stay for the shuffles
+    int c = element % d;
+    partial += element / d * splits * (d + 2);
+    float O = 0.0f;
+    float l = 0.0f;
+    float m = -INFINITY;
+#pragma unroll 4
+    for (int s = threadIdx.x % LANES; s < splits; s += LANES) {
+        const float* split = partial + s * (d + 2);
+        float m_new = max(m, split[d]);
+        float alpha = fast_exp2(m - shift_for(m_new));
+        float weight = fast_exp2(split[d] - shift_for(m_new));
+        O = alpha * O + weight * split[c];
+        l = alpha * l + weight * split[d + 1];
+        m = m_new;
+    }
+    float weight = fast_exp2(m - shift_for(warp_max<LANES>(m)));
+    O = warp_sum<LANES>(weight * O);
+    l = warp_sum<LANES>(weight * l);
+    if (global_thread_id() == element * LANES) {
+        out[element] = T(O * reciprocal_or_zero(l));
+    }
+}
+""",
+    uses=[SOFTMAX],
+)
+
+
+def count_splits(tasks: int, capacity: int, blocks: int) -> int:
+    """Enough splits to make that many blocks, though none so short that merging it costs more than it saves.
+
+    A large capacity gets up to eight times as many: one long sequence among short ones must not be left to a few
+    warps, and the host cannot see the lengths.
+    """
+    to_fill = blocks // max(tasks, 1)
+    for_long_sequences = min(capacity // 1024, 8 * blocks // max(tasks, 1))
+    return max(1, min(to_fill, capacity // 32), for_long_sequences)
+
+
+def attend(kernel: Kernel, a: Decode, HEADS: int, blocks_an_sm: int, **defines: int) -> Tensor:
+    """Launches a rung's kernel, with as many splits as give each SM that many blocks, and then the merge."""
+    (B, Hq, d), (_, Hkv, capacity, _) = a.q.shape, a.k_cache.shape
+    T, device = a.q.dtype, a.q.device
+    tasks = B * Hkv * ceil_div(a.group, HEADS)
+    splits = count_splits(tasks, capacity, blocks_an_sm * card_of(device).sm_count)
+    out = empty(a.q.shape, T, device)
+    partial = empty((B, Hq, splits, d + 2), torch.float32, device) if splits > 1 else None
+    strides = a.k_cache.stride(), a.v_cache.stride(), a.q.stride()[:2], a.lengths.stride()
+    problem = strides, Hkv, a.group, capacity, d, splits, a.scale * math.log2(math.e)
+    arguments = (a.q, a.k_cache, a.v_cache, a.lengths, out, partial, problem)
+    kernel((tasks, splits), 32, arguments, T=T, Length=a.lengths.dtype, HEADS=HEADS, **defines)
+    if splits > 1:
+        lanes, threads = 1 if splits <= 8 else 8, 256
+        blocks = ceil_div(out.numel() * lanes, threads)
+        MERGE(blocks, threads, (partial, out, out.numel(), splits, d), T=T, LANES=lanes)
+    return out
+
+
+# ---- Rungs 1, 2 and 3: a warp a head, split keys, a KV head read once ---------------------------------------
+# Rung 1. A warp walks down the cache for one query head. Lane i owns columns i, i + 32, ... of q, k, v and O, so
+# a row is read in whole sectors, and a score is a sum across the warp. It loads Bc keys before it uses any.
+#
+# Rung 2 (splits). One sequence of 32 heads is 32 warps, on a GPU with room for thousands, and each spends its
+# time waiting for memory. Split the keys until the GPU is full [3].
+#
+# Rung 3 (HEADS). The G warps of a group all read the same keys and values. Let one warp hold several of the
+# group's queries, and use each row for all of them: fewer bytes are why heads are grouped at all [1, 2].
+# This rung takes every input.
+
+DECODE_PLAIN = Kernel(
+    r"""
+constexpr int COLUMNS = D / WARP_SIZE;  // of a row, for each lane
+
+__device__ int column_of(int x) {
+    return x * WARP_SIZE + lane_id();
+}
+
+// This lane's columns of a row of d values; zeros fill the rest.
+__device__ void load_row(float (&row)[COLUMNS], const T* from, i64 stride, int d) {
+#pragma unroll
+    for (int x = 0; x < COLUMNS; x++) {
+        row[x] = column_of(x) < d ? from[column_of(x) * stride] : T(0.0f);
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(WARP_SIZE, D <= 128 ? 16 : 8)
+decode_plain(const T* q, const T* k, const T* v, const Length* lengths, T* out, float* partial, Problem p) {
+    Task task(p, lengths);
+    float Q[HEADS][COLUMNS], m[HEADS];
+    float O[HEADS][COLUMNS] = {};
+    float l[HEADS] = {};
+#pragma unroll
+    for (int r = 0; r < HEADS; r++) {
+        load_row(Q[r], q + task.q + r * p.q_head, 1, r < task.heads ? p.d : 0);
+        m[r] = -INFINITY;
+    }
+
+    for (int j = 0; j < task.keys; j += Bc) {
+        float K_j[Bc][COLUMNS], V_j[Bc][COLUMNS];
+#pragma unroll
+        for (int n = 0; n < Bc; n++) {
+            int d = j + n < task.keys ? p.d : 0;
+            load_row(K_j[n], k + task.k + (j + n) * p.k.row, p.k.column, d);
+            load_row(V_j[n], v + task.v + (j + n) * p.v.row, p.v.column, d);
+        }
+#pragma unroll
+        for (int r = 0; r < HEADS; r++) {
+            float S[Bc] = {};
+#pragma unroll
+            for (int n = 0; n < Bc; n++) {
+                for (int x = 0; x < COLUMNS; x++) {
+                    S[n] += Q[r][x] * K_j[n][x];
+                }
+                S[n] = score(warp_sum(S[n]), j + n < task.keys, p);
+            }
+            softmax_step<1>(S, O[r], m[r], l[r]);
+#pragma unroll
+            for (int n = 0; n < Bc; n++) {
+                for (int x = 0; x < COLUMNS; x++) {
+                    O[r][x] += S[n] * V_j[n][x];
+                }
+            }
+        }
+    }
+
+#pragma unroll
+    for (int r = 0; r < HEADS; r++) {
+        task.store(out, partial, r, O[r], m[r], l[r]);
+    }
+}
+""",
+    uses=[TASK],
+)
+
+
+def decode_plain(a: Decode, split: bool = True, grouped: bool = True) -> Tensor:
+    heads = min(a.group, 4) if grouped else 1  # more would not fit the registers
+    return attend(DECODE_PLAIN, a, heads, blocks_an_sm=16 if split else 0, D=a.D, Bc=4)
+
+
+# ---- Rungs 4 and 5: tensor cores, pipelined -----------------------------------------------------------------
+# Rung 4. Rung 3 pays five shuffles for every score, and runs out of instructions before it runs out of memory
+# bandwidth. But a group's queries are a matrix: make them the 16 rows of an mma [4]. With G = 4, three quarters
+# of each mma multiply zeros, and it does not matter. The fragments and the swizzle are those of recipe 01.
+#
+#                     d                   Bc keys
+#      head 0    [ q q q q q ]          [ s s s s ]
+#      head G-1  [ q q q q q ]  K_j^T = [ s s s s ]  -> P;   O += P V_j
+#      to 15     [ 0 0 0 0 0 ]          [ 0 0 0 0 ]
+#
+# Rung 5 (STAGES). Bandwidth is bytes in flight over latency, and while a warp of rung 4 computes it has none in
+# flight. Keep a ring of tiles in shared memory, and start each copy STAGES - 1 turns before it is needed:
+#
+#      stage 0   | copy 0 ......| use 0 | copy 3 ..............| use 3 |
+#      stage 1   | copy 1 ..............| use 1 | copy 4 ..............|
+#      stage 2   | copy 2 ......................| use 2 | copy 5 .......
+
+DECODE_MMA = Kernel(
+    r"""
+constexpr int CHUNK = 8;      // elements in 16 bytes
+constexpr int TILE = Bc * D;  // elements in K_j, and in V_j
+
+// Chunk c of row r is stored at place c ^ (r & 7), so that ldmatrix meets no bank conflict.
+__device__ T* chunk_at(T* tile, int row, int chunk) {
+    return tile + row * D + (chunk ^ (row & 7)) * CHUNK;
+}
+
+// The address that this lane gives ldmatrix for the 16 x 16 square at (row, column) of a tile.
+__device__ T* square_at(T* tile, int row, int column) {
+    return chunk_at(tile, row + lane_id() % 16, column / CHUNK + lane_id() / 16);
+}
+
+// Starts copying `rows` rows of d values into a tile; zeros fill the rest. Eight lanes take 128 bytes of a row.
+__device__ void copy_tile(T* tile, const T* from, i64 stride, int rows, int d) {
+#pragma unroll
+    for (int r = 0; r < Bc; r += WARP_SIZE / 8) {
+#pragma unroll
+        for (int c = 0; c < D / CHUNK; c += 8) {
+            int row = r + lane_id() / 8;
+            int chunk = c + lane_id() % 8;
+            bool valid = row < rows && chunk * CHUNK < d;
+            cp_async(chunk_at(tile, row, chunk), from + row * stride + chunk * CHUNK, valid);
+        }
+    }
+}
+
+// A lane works on two of the queries, r = 0 and 1, and shares each with three neighbours.
+__device__ int row_of(int r) {
+    return lane_id() / 4 + 8 * r;
+}
+
+__device__ int column_of(int x) {
+    return 2 * (lane_id() % 4) + x / 2 * 8 + x % 2;
+}
+
+// C += A B for the n-th 8 columns of C, which is kept a query a row.
+template <int COLUMNS>
+__device__ void multiply_add(float (&C)[2][COLUMNS], int n, const u32 (&a)[4], u32 b0, u32 b1) {
+    float c[4] = {C[0][2 * n], C[0][2 * n + 1], C[1][2 * n], C[1][2 * n + 1]};
+    mma<T>(c, a, b0, b1);
+    for (int i = 0; i < 4; i++) {
+        C[i / 2][2 * n + i % 2] = c[i];
+    }
+}
+
+// S = Q K^T. K is stored a key a row, which is how mma wants its B.
+__device__ void multiply_keys(float (&S)[2][Bc / 4], const u32 (&Q)[D / 16][4], T* K_j) {
+#pragma unroll
+    for (int c = 0; c < D / 16; c++) {
+#pragma unroll
+        for (int n = 0; n < Bc / 8; n += 2) {
+            u32 b[4];
+            ldmatrix(b, square_at(K_j, 8 * n, 16 * c));
+            multiply_add(S, n, Q[c], b[0], b[2]);
+            multiply_add(S, n + 1, Q[c], b[1], b[3]);
+        }
+    }
+}
+
+// O += P V. Here the sum runs over the keys, down the rows of V, so ldmatrix transposes.
+__device__ void multiply_values(float (&O)[2][D / 4], const float (&P)[2][Bc / 4], T* V_j) {
+#pragma unroll
+    for (int x = 0; x < Bc / 4; x += 4) {
+        u32 a[4] = {pack2<T>(P[0][x], P[0][x + 1]), pack2<T>(P[1][x], P[1][x + 1]),
+                    pack2<T>(P[0][x + 2], P[0][x + 3]), pack2<T>(P[1][x + 2], P[1][x + 3])};
+#pragma unroll
+        for (int n = 0; n < D / 8; n += 2) {
+            u32 b[4];
+            ldmatrix_transposed(b, square_at(V_j, 4 * x, 8 * n));
+            multiply_add(O, n, a, b[0], b[1]);
+            multiply_add(O, n + 1, a, b[2], b[3]);
+        }
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(WARP_SIZE)
+decode_mma(const T* q, const T* k, const T* v, const Length* lengths, T* out, float* partial, Problem p) {
+    extern __shared__ __align__(128) T ring[];  // STAGES times K_j and V_j
+    Task task(p, lengths);
+    auto stage_of = [&](int j) { return ring + j / Bc % STAGES * 2 * TILE; };
+    auto start_copy = [&](int j) {
+        if (j < task.keys) {
+            copy_tile(stage_of(j), k + task.k + j * p.k.row, p.k.row, task.keys - j, p.d);
+            copy_tile(stage_of(j) + TILE, v + task.v + j * p.v.row, p.v.row, task.keys - j, p.d);
+        }
+        cp_async_commit();  // even an empty group: the wait below counts groups
+    };
+    for (int stage = 0; stage < STAGES - 1; stage++) {
+        start_copy(stage * Bc);
+    }
+
+    u32 Q[D / 16][4];  // read once, so each lane fetches its own pairs of values straight from global memory
+#pragma unroll
+    for (int r = 0; r < 2; r++) {
+        const u32* pairs = reinterpret_cast<const u32*>(q + task.q + row_of(r) * p.q_head);
+#pragma unroll
+        for (int x = 0; x < D / 4; x += 2) {
+            Q[x / 4][x % 4 + r] = row_of(r) < task.heads && column_of(x) < p.d ? pairs[column_of(x) / 2] : 0;
+        }
+    }
+    float O[2][D / 4] = {};
+    float l[2] = {};
+    float m[2] = {-INFINITY, -INFINITY};
+
+    for (int j = 0; j < task.keys; j += Bc) {
+        start_copy(j + (STAGES - 1) * Bc);
+        cp_async_wait<STAGES - 1>();
+        __syncthreads();  // every lane's part of K_j and V_j has arrived
+
+        float S[2][Bc / 4] = {};
+        multiply_keys(S, Q, stage_of(j));
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+            for (int x = 0; x < Bc / 4; x++) {
+                S[r][x] = score(S[r][x], j + column_of(x) < task.keys, p);
+            }
+            softmax_step<4>(S[r], O[r], m[r], l[r]);
+        }
+        multiply_values(O, S, stage_of(j) + TILE);
+        __syncthreads();  // every lane is done with this stage, which the next copy overwrites
+    }
+    task.store(out, partial, row_of(0), O[0], m[0], warp_sum<4>(l[0]));
+    task.store(out, partial, row_of(1), O[1], m[1], warp_sum<4>(l[1]));
+}
+""",
+    uses=[TASK],
+)
+
+
+def why_not_tensor_cores(a: Decode) -> str | None:
+    if not card_of(a.q.device).has_tensor_cores(a.q.dtype):
+        return f"no tensor cores for {a.q.dtype} here"
+    if not all(map(rows_aligned, (a.q, a.k_cache, a.v_cache))):
+        return "needs rows aligned to 16 bytes"
+    return None
+
+
+def decode_mma(a: Decode, stages: int = 3, Bc: int = 16, blocks: int = 8) -> Tensor:
+    if reason := why_not_tensor_cores(a):
+        raise Unsupported(reason)
+    card, D = card_of(a.q.device), a.D
+    stages = stages if card.arch >= 80 else 1  # without cp.async a ring would only take up room
+    shared = stages * 2 * Bc * D * a.q.element_size()
+    return attend(DECODE_MMA, a, 16, blocks, shared=shared, D=D, Bc=Bc, STAGES=stages)
+
+
+# ---- The recipe's function ----------------------------------------------------------------------------------
+
+
+def decode_attention(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tensor, *, scale: float | None = None
+) -> Tensor:
+    """kc.decode_attention: checks the arguments and calls the best rung that takes them."""
+    check_floats(q=q, k_cache=k_cache, v_cache=v_cache)
+    check_tensors(q=q, lengths=lengths)
+    check_indices(lengths=lengths)
+    cache = "B Hkv capacity d"
+    size = check_shapes(
+        q=(q, "B Hq d"), k_cache=(k_cache, cache), v_cache=(v_cache, cache), lengths=(lengths, "B")
+    )
+    if size["Hq"] and (size["Hkv"] == 0 or size["Hq"] % size["Hkv"]):
+        raise ValueError(f"q's {size['Hq']} heads must be a multiple of k_cache's {size['Hkv']}")
+    if not 1 <= size["d"] <= MAX_D:
+        raise ValueError(f"the head size d of q must be 1 to {MAX_D}, not {size['d']}")
+    if size["capacity"] > MAX_CAPACITY:
+        raise ValueError(f"k_cache has {size['capacity']} rows a head: pass a slice of {MAX_CAPACITY} at most")
+    scale = size["d"] ** -0.5 if scale is None else check_number("scale", scale)
+    if q.numel() == 0:
+        return empty(q.shape, q.dtype, q.device)
+
+    a = Decode(dense_rows(q), k_cache, v_cache, lengths, scale)
+    return decode_plain(a) if why_not_tensor_cores(a) else decode_mma(a)
+
+
+# ---- Prefill, then decode: what the cache saves -------------------------------------------------------------
+# A decode step writes one row of each cache and attends. Prefill, which fills the cache from a prompt, is the
+# same call: give each of the N tokens a view of the one cache, and the lengths 1 to N. (That reads the cache once
+# for every token. Recipe 01 shares those reads among a tile of queries, and is the kernel for long prompts.)
+
+APPEND = Kernel(
+    r"""
+// A block for each head of each new token, a thread for each column. k and v are contiguous.
+extern "C" __global__ void append(const T* k, const T* v, T* k_cache, T* v_cache, const Length* lengths,
+                                  CacheStrides ks, CacheStrides vs, int Hkv, int capacity) {
+    int b = blockIdx.x / Hkv;
+    int h = blockIdx.x % Hkv;
+    i64 length = lengths[b];
+    if (length < 1 || length > capacity) {
+        return;
+    }
+    i64 row = length - 1;
+    k_cache[b * ks.batch + h * ks.head + row * ks.row + threadIdx.x * ks.column] = k[global_thread_id()];
+    v_cache[b * vs.batch + h * vs.head + row * vs.row + threadIdx.x * vs.column] = v[global_thread_id()];
+}
+""",
+    uses=[CACHE],
+)
+
+
+def append_and_attend(
+    q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tensor
+) -> Tensor:
+    """A decode step. k and v are [B, Hkv, d], and lengths count the new token. A full cache drops it."""
+    B, Hkv, capacity, d = k_cache.shape
+    tensors = k.contiguous(), v.contiguous(), k_cache, v_cache, lengths.contiguous()
+    arguments = (*tensors, k_cache.stride(), v_cache.stride(), Hkv, capacity)
+    APPEND(B * Hkv, d, arguments, T=k.dtype, Length=lengths.dtype)
+    return decode_attention(q, k_cache, v_cache, lengths)
+
+
+def prefill(q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor) -> Tensor:
+    """Causal attention over one sequence, q [N, Hq, d], which leaves k and v in caches [1, Hkv, capacity, d]."""
+    k_views, v_views = (cache.expand(len(q), -1, -1, -1) for cache in (k_cache, v_cache))
+    return append_and_attend(q, k, v, k_views, v_views, torch.arange(1, len(q) + 1, device=q.device))
+
+
+def cost_of_token(N: int, session: Session) -> list[float]:
+    """Verifies both ways to attend for token N. Gives their microseconds, or the kB that the simulator read."""
+    T, device = torch.float16, session.device
+    Hq, Hkv, d = (4, 1, 64) if session.simulated else (32, 8, 128)
+    q, k, v = (torch.randn(N, H, d, dtype=T, device=device) for H in (Hq, Hkv, Hkv))
+    length = torch.tensor([N], device=device)
+    expected = reference(Decode(q[-1:], k.transpose(0, 1)[None], v.transpose(0, 1)[None], length, d**-0.5))
+    caches = empty((2, 1, Hkv, N, d), T, device).fill_(math.nan)
+    prefill(q[:-1], k[:-1], v[:-1], *caches)
+
+    def recompute() -> Tensor:
+        return prefill(q, k, v, *empty(caches.shape, T, device))[-1:]
+
+    def step(caches: Tensor) -> Tensor:
+        return append_and_attend(q[-1:], k[-1:], v[-1:], caches[0], caches[1], length)
+
+    read = []
+    for way in (recompute, partial(step, caches)):
+        with simulator.counting() as counts:
+            compare(way(), expected)
+        read.append(counts.global_read / 1000)
+    if session.simulated:
+        return read
+    Q, K, V = (x.repeat_interleave(Hq // x.shape[1], 1).transpose(0, 1)[None] for x in (q, k, v))
+    race = Race()
+    race.enter([recompute])
+    race.enter([partial(scaled_dot_product_attention, Q, K, V, is_causal=True)])
+    # A model's other layers push a cache out of L2 between two steps. Here its copies do.
+    race.enter([partial(step, caches.clone()) for _ in range(input_sets_needed(bytes_in(caches), device))])
+    return [timing.microseconds for timing in race.run()]
+
+
+def what_the_cache_saves(session: Session) -> Iterator[Finding]:
+    if session.simulated:
+        sizes, unit, ways = [16, 32, 64], "kB read, in the simulator's model", ["recompute"]
+    else:
+        sizes, unit, ways = [256, 1024, 4096], "microseconds", ["recompute", "recompute by SDPA"]
+    yield Finding(
+        f"Attention for token N, in {unit}",
+        ["N", *ways, "append and attend"],
+        [[N, *cost_of_token(N, session)] for N in sizes],
+        "Recomputing grows as N^2 and a cached step as N. With no cache a model would also repeat every linear"
+        " layer for all N tokens, which is not counted here.",
+    )
+
+
+# ---- Peers, cases, and the run ------------------------------------------------------------------------------
+
+
+def inputs(
+    dtype: torch.dtype, device: torch.device, B: int, Hq: int, Hkv: int, N: int, d: int, ragged: bool = False
+) -> tuple[Decode]:
+    if min(Hq, Hkv) < 1 or Hq % Hkv or not 1 <= d <= MAX_D:
+        raise ValueError(f"Hq must be a positive multiple of Hkv, and d from 1 to {MAX_D}")
+    q = torch.randn(B, Hq, d, dtype=dtype, device=device)
+    k_cache, v_cache = (torch.randn(B, Hkv, N, d, dtype=dtype, device=device) for _ in range(2))
+    lengths = [max(N - 3, 0) // (1 + b * b) if ragged else N for b in range(B)]
+    for b, length in enumerate(lengths if ragged else ()):  # a kernel that reads too far turns out NaN
+        k_cache[b, :, length:] = v_cache[b, :, length:] = math.nan
+    return (Decode(q, k_cache, v_cache, torch.tensor(lengths, dtype=torch.int32, device=device), d**-0.5),)
+
+
+def work(a: Decode) -> Work:
+    """Each valid key and value read once, q read, and the output written."""
+    _, Hkv, _, d = a.k_cache.shape
+    return Work(2 * int(a.lengths.sum()) * Hkv * d * a.q.element_size() + 2 * a.q.nbytes, "GB/s")
+
+
+def sdpa(backend: SDPBackend, a: Decode, folded: bool) -> Callable[[], Tensor]:
+    """`folded` passes a group as queries of one head. Each backend is given the form that suits it."""
+    if bool((a.lengths != a.k_cache.shape[2]).any()):
+        raise Unsupported("takes no lengths")
+    q = a.q.unflatten(1, (-1, a.group if folded else 1))
+
+    def call() -> Tensor:
+        with sdpa_kernel(backend):
+            return scaled_dot_product_attention(q, a.k_cache, a.v_cache, enable_gqa=not folded).flatten(1, 2)
+
+    return call
+
+
+LADDER = Ladder(
+    name="decode attention",
+    inputs=inputs,
+    verifier=close_to(reference),
+    work=work,
+    rungs=[
+        Rung("per-head", "a warp for each query head", partial(decode_plain, split=False, grouped=False)),
+        Rung("split", "split the keys to fill the GPU", partial(decode_plain, grouped=False)),
+        Rung("grouped", "a KV head read once for its group", decode_plain),
+        Rung("mma", "the group as the rows of an mma", partial(decode_mma, stages=1)),
+        Rung("pipelined", "a ring of tiles in flight", decode_mma),
+    ],
+    peers=[
+        Peer("SDPA efficient", partial(sdpa, SDPBackend.EFFICIENT_ATTENTION, folded=True)),
+        Peer("SDPA flash", partial(sdpa, SDPBackend.FLASH_ATTENTION, folded=False)),
+        Peer("SDPA cuDNN", partial(sdpa, SDPBackend.CUDNN_ATTENTION, folded=False)),
+    ],
+    checks=[
+        Case(torch.float16, B=3, Hq=8, Hkv=2, N=200, d=64, ragged=True),
+        Case(torch.bfloat16, B=2, Hq=19, Hkv=1, N=77, d=104, ragged=True),
+        Case(torch.float32, B=2, Hq=6, Hkv=2, N=131, d=201, ragged=True),
+    ],
+    counted=[Case(torch.float16, B=1, Hq=8, Hkv=2, N=512, d=64)],
+    timed=[Case(torch.float16, B=B, Hq=32, Hkv=8, N=N, d=128) for B, N in ((1, 8192), (16, 2048))],
+    full=[Case(torch.bfloat16, B=B, Hq=32, Hkv=8, N=N, d=128) for B, N in ((1, 32768), (32, 4096), (1, 1024))],
+)
+RECIPE = Recipe([LADDER], [Study("what the cache saves", what_the_cache_saves)])
+
+if __name__ == "__main__":
+    main(RECIPE)
