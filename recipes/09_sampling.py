@@ -28,7 +28,7 @@ Paper     [1] Maddison, Tarlow, Minka 2014, A* Sampling, section 2 (Gumbel-max) 
 Limits    Of equal logits the lower id is ahead, so top-k keeps exactly k. A logit of -inf or NaN is masked and
           never drawn; a row with nothing else gives id 0. Only the first race uses more than one block a row. The
           time of top-p varies with the draw: about 1 + ln(1 / p) rounds. No repetition penalties or min-p.
-Try       1. In `gumbel`, return `e` instead of its negated logarithm. Every id still lies in the kept set, so the
+Try       1. In `gumbel`, return `-e`, without the last logarithm. Every id still lies in the kept set, so the
              ladder passes; the chi-square study fails.
           2. Run with --simulate --shape top_k=0,top_p=0.01: the bytes that the last two rungs read grow with
              the rounds they need, and those of bisection do not.
@@ -38,7 +38,7 @@ import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from numbers import Integral
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kernel_cookbook.bench import (
     Case,
@@ -110,6 +110,7 @@ def reference(logits: Tensor, temperature: float, top_k: int, top_p: float) -> T
 
 ROW = Snippet(r"""
 constexpr float LARGEST = 3.402823466e38f;
+constexpr float HOTTEST = 1e37f;  // 1 / t must not round to 0
 constexpr int QUAD = 4;  // tokens that a thread takes at a time: one call of the generator serves them
 
 struct Token {
@@ -130,9 +131,9 @@ __device__ Token token_at(u64 rank) {
 
 constexpr u64 LOWEST = u64(0x80000000 - 0x7f7fffff) << 32;  // the rank of -LARGEST: only masked tokens are below
 
-// rank_of(token) >= rank_of(bar), and false for NaN.
+// rank_of(token) >= rank_of(bar), and false for NaN. | and & spare the branches of || and &&.
 __device__ bool clears(Token token, Token bar) {
-    return token.logit > bar.logit || (token.logit == bar.logit && token.id <= bar.id);
+    return (token.logit > bar.logit) | ((token.logit == bar.logit) & (token.id <= bar.id));
 }
 
 // What holds for all rows. A setting counts only where its pointer is null.
@@ -147,7 +148,7 @@ struct Batch {
 struct Row {
     const T* logits;
     u32 index, V;
-    float temperature, top_p;
+    float temperature, log2_e_over_t, top_p;
     int top_k;  // 0: no filter
     u64 seed, offset;
 
@@ -163,36 +164,36 @@ struct Row {
         seed = seeds ? *seeds : batch.seed;
         offset = offsets ? offsets[b * batch.offset_stride] : batch.offset;
         bool greedy = !(temperature >= COLDEST) || top_k == 1 || top_p <= 0.0f;
-        temperature = greedy ? 0.0f : min(temperature, LARGEST);
+        temperature = greedy ? 0.0f : min(temperature, HOTTEST);
+        log2_e_over_t = __fdividef(LOG2_E, temperature);
         top_k = greedy || top_k == V ? 0 : top_k;
         top_p = greedy ? 1.0f : top_p;
     }
 
     // A quad's tokens lie a warp apart, so that each load is coalesced wherever the row starts.
-    __device__ void load(Token (&quad)[QUAD], u32 first) const {
+    __device__ void load(float (&x)[QUAD], u32 first) const {
         const T* from = logits + first;
 #pragma unroll
         for (int j = 0; j < QUAD; j++) {
-            u32 id = first + j * WARP_SIZE;
-            quad[j] = {id < V ? float(from[j * WARP_SIZE]) : -INFINITY, id};
+            x[j] = j * WARP_SIZE < int(V - first) ? float(from[j * WARP_SIZE]) : -INFINITY;
         }
     }
 
     // One pass over the row, shared by `threads` threads: visits each quad in which a token may clear the bar.
     template <class Visit>
     __device__ void for_each_quad(Token bar, int thread, int threads, Visit visit) const {
-        Token next[QUAD];
-        load(next, (thread - lane_id()) * QUAD + lane_id());
-        while (next[0].id < V) {
-            Token quad[QUAD];
-            float best = -INFINITY;
+        u32 first = (thread - lane_id()) * QUAD + lane_id();
+        float next[QUAD];
+        load(next, first);
+        for (; first < V; first += threads * QUAD) {
+            float x[QUAD] = {next[0], next[1], next[2], next[3]};
+            load(next, first + threads * QUAD);  // it travels while this quad is worked on
+            if (max(max(x[0], x[1]), max(x[2], x[3])) >= bar.logit) {
+                Token quad[QUAD];
 #pragma unroll
-            for (int j = 0; j < QUAD; j++) {
-                quad[j] = {next[j].logit > LARGEST ? LARGEST : next[j].logit, next[j].id};  // inf - inf is NaN
-                best = max(best, next[j].logit);
-            }
-            load(next, quad[0].id + threads * QUAD);  // it travels while this quad is worked on
-            if (best >= bar.logit) {
+                for (int j = 0; j < QUAD; j++) {
+                    quad[j] = {x[j] > LARGEST ? LARGEST : x[j], first + j * WARP_SIZE};  // inf - inf would be NaN
+                }
                 visit(quad);
             }
         }
@@ -220,7 +221,7 @@ struct Row {
 
     // A token's probability over that of `unit`.
     __device__ float mass(Token token, Token unit) const {
-        return fast_exp2((token.logit - unit.logit) * (LOG2_E / temperature));
+        return fast_exp2((token.logit - unit.logit) * log2_e_over_t);
     }
 };
 """)
@@ -263,7 +264,7 @@ __device__ Runner nobody() {
 // t = 0 is greedy.
 __device__ Runner faster(Runner a, Runner b, float temperature) {
     float lead = fmaf(temperature, a.noise - b.noise, a.token.logit - b.token.logit);
-    return lead > 0.0f || (lead == 0.0f && a.token.id < b.token.id) ? a : b;
+    return (lead > 0.0f) | ((lead == 0.0f) & (a.token.id < b.token.id)) ? a : b;
 }
 
 // The winner among this thread's tokens that clear the bar.
@@ -513,7 +514,7 @@ pick(const T* logits, const float* temperature, const TopK* top_k, const float* 
 
 QUAD = 4
 HEAT_WARPS = 4  # in a block
-WARPS_TO_FILL_AN_SM = 48
+WARPS_TO_FILL_AN_SM = 32
 
 
 def pick(d: Draw, radix: bool = True, rejection: bool = True, split: bool = True) -> Tensor:
@@ -524,7 +525,7 @@ def pick(d: Draw, radix: bool = True, rejection: bool = True, split: bool = True
     offset_stride = int(isinstance(d.offset, Tensor) and d.offset.numel() > 1)
     batch = d.logits.stride(0), offset_stride, V, temperature, top_p, top_k, seed, offset
     TopK, Offset = (s.dtype if isinstance(s, Tensor) else torch.int64 for s in (d.top_k, d.offset))
-    defines = {"T": d.logits.dtype, "TopK": TopK, "Offset": Offset, "COLDEST": COLDEST}
+    defines: dict[str, Any] = {"T": d.logits.dtype, "TopK": TopK, "Offset": Offset, "COLDEST": COLDEST}
 
     quads = ceil_div(V, QUAD)
     threads = min(1024, max(32, 1 << (quads - 1).bit_length()))
