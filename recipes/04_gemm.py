@@ -83,16 +83,15 @@ struct Problem {
     i64 lda, ldb;  // from one row of A, and of B as it is stored, to the next
 };
 
-// Adds the bias to COUNT neighbouring sums and stores them: one element, or an aligned 16-byte vector.
+__device__ float bias_at(const T* bias, const Problem& p, int n) {
+    return bias && n < p.N ? float(bias[n]) : 0.0f;
+}
+
+// Stores COUNT neighbours in a row of C, if they lie inside it: one element, or an aligned 16-byte vector.
 template <int COUNT>
-__device__ void store_sums(OUT* c, const T* bias, const Problem& p, int m, int n, const float* sums) {
+__device__ void store(OUT* c, const Problem& p, int m, int n, const float* values) {
     if (m >= p.M || n >= p.N) {
         return;
-    }
-    float values[COUNT];
-#pragma unroll
-    for (int i = 0; i < COUNT; i++) {
-        values[i] = bias ? sums[i] + bias[n + i] : sums[i];
     }
     if constexpr (COUNT == 1) {
         c[i64(m) * p.N + n] = OUT(values[0]);
@@ -148,7 +147,7 @@ extern "C" __global__ void naive(const T* a, const T* b, const T* bias, OUT* c, 
     for (int k = 0; k < p.K; k++) {
         sum += a[m * p.lda + k] * b[TRANSPOSED ? n * p.ldb + k : k * p.ldb + n];
     }
-    store_sums<1>(c, bias, p, m, n, &sum);
+    c[m * p.N + n] = OUT(sum + bias_at(bias, p, n));
 }
 """,
     uses=[PROBLEM],
@@ -193,7 +192,8 @@ shared_tiles(const T* a, const T* b, const T* bias, OUT* c, Problem p) {
         }
         __syncthreads();  // all warps are done with them
     }
-    store_sums<1>(c, bias, p, m + y, n + x, &sum);
+    sum += bias_at(bias, p, n + x);
+    store<1>(c, p, m + y, n + x, &sum);
 }
 """,
     uses=[PROBLEM],
@@ -314,43 +314,51 @@ struct Operands {
 #pragma unroll
         for (int i = 0; i < TM; i++) {
 #pragma unroll
-            for (int jj = 0; jj < TN; jj++) {
-                int j = ZIGZAG && i % 2 ? TN - 1 - jj : jj;
+            for (int j = 0; j < TN; j++) {
                 sums[i][j] += a[i / 4][i % 4] * b[j / 4][j % 4];
             }
         }
     }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
-register_tiles(const T* a, const T* b, const T* __restrict__ bias, OUT* c, Problem p) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+register_tiles(const T* a, const T* b, const T* bias, OUT* c, Problem p) {
     // Two slabs of each: one is filled while the other is read, so a slab costs one barrier and not two.
     __shared__ __align__(16) float A[2][BK][BM + PAD], B[2][BK][BN + PAD];
     auto [m, n] = tile_corner<BM, BN>(p);
     Courier<BM, true> for_a(a, p.lda, m, p.M);
     Courier<BN, TRANSPOSED> for_b(b, p.ldb, n, p.N);
-    for_a.fetch(p.K);
-    for_b.fetch(p.K);
-    for_a.deliver(A[0]);
-    for_b.deliver(B[0]);
-    __syncthreads();  // the first slabs are whole
+    auto fetch = [&](int k_left) {
+        for_a.fetch(k_left);
+        for_b.fetch(k_left);
+    };
+    // Puts the next slabs in place, given how much of K is left from their start.
+    auto advance = [&](int slab, int k_left) {
+        if (!PREFETCH) {
+            fetch(k_left);
+        }
+        for_a.deliver(A[slab]);
+        for_b.deliver(B[slab]);
+        if (PREFETCH) {
+            fetch(k_left - BK);
+        }
+        __syncthreads();  // these slabs are whole, and all warps have read the last of the other two
+    };
+    if (PREFETCH) {
+        fetch(p.K);
+    }
+    advance(0, p.K);
 
     float sums[TM][TN] = {};
-    Operands operands[2];  // likewise: those of k + 1 are loaded while those of k are multiplied
+    Operands operands[2];  // those of k + 1 are loaded while those of k are multiplied
     operands[0].load(A[0][0], B[0][0]);
     int slab = 0;
     for (int k_left = p.K; k_left > 0; k_left -= BK) {
 #pragma unroll
         for (int k = 0; k < BK; k++) {
-            if (k == (PREFETCH ? 0 : BK - 1)) {
-                for_a.fetch(k_left - BK);
-                for_b.fetch(k_left - BK);
-            }
             if (k == BK - 1) {
                 slab ^= 1;
-                for_a.deliver(A[slab]);
-                for_b.deliver(B[slab]);
-                __syncthreads();  // the next slabs are whole, and all warps have read the last of these
+                advance(slab, k_left - BK);
             }
             operands[(k + 1) % 2].load(A[slab][(k + 1) % BK], B[slab][(k + 1) % BK]);
             operands[k % 2].multiply_into(sums);
@@ -358,10 +366,14 @@ register_tiles(const T* a, const T* b, const T* __restrict__ bias, OUT* c, Probl
     }
 
 #pragma unroll
+    for (int at = 0; at < TM * TN; at++) {
+        sums[at / TN][at % TN] += bias_at(bias, p, n + column_of(at % TN));
+    }
+#pragma unroll
     for (int i = 0; i < TM; i++) {
 #pragma unroll
         for (int j = 0; j < TN; j += STORE_WIDTH) {
-            store_sums<STORE_WIDTH>(c, bias, p, m + row_of(i), n + column_of(j), &sums[i][j]);
+            store<STORE_WIDTH>(c, p, m + row_of(i), n + column_of(j), &sums[i][j]);
         }
     }
 }
@@ -370,13 +382,18 @@ register_tiles(const T* a, const T* b, const T* __restrict__ bias, OUT* c, Probl
 )
 
 # BM, BN, BK, TM, TN, largest first. A small tile has less arithmetic to hide a load behind, so its slab is deeper.
-FP32_TILES = [(128, 128, 8, 8, 8), (64, 64, 16, 4, 8), (32, 32, 32, 4, 4)]
+FP32_TILES = [(256, 128, 8, 16, 8), (64, 128, 16, 8, 8), (32, 64, 32, 4, 4), (16, 32, 32, 4, 4)]
 
 
 def choose_tile(g: Gemm, tiles: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
-    """The first that gives nearly every SM a block, and is not mostly below the last row. Else the last."""
-    M, enough = g.sizes[0], 0.9 * card_of(g.a.device).sm_count
-    return next((t for t in tiles if t[0] < 2 * M and count_tiles(g, *t[:2]) >= enough), tiles[-1])
+    """Large tiles load less, but may leave SMs idle. Takes the one that gives the busiest SM the least work."""
+    sm_count = card_of(g.a.device).sm_count
+
+    def work(tile: tuple[int, ...]) -> int:
+        BM, BN, *_ = tile  # for each k: the multiply-adds, and the loads, which weigh about 64 times as much
+        return ceil_div(count_tiles(g, BM, BN), sm_count) * (BM * BN + 64 * (BM + BN))
+
+    return min(tiles, key=work)
 
 
 def store_width(g: Gemm) -> int:
@@ -385,7 +402,7 @@ def store_width(g: Gemm) -> int:
     return 1 if g.sizes[1] % per_vector else per_vector
 
 
-def register_tiles(g: Gemm, warp_tiles: bool = True, prefetch: bool = True, tile=None, zig=0, mb=1) -> Tensor:
+def register_tiles(g: Gemm, warp_tiles: bool = True, prefetch: bool = True, tile=None) -> Tensor:
     BM, BN, BK, TM, TN = tile or choose_tile(g, FP32_TILES)
     vectors = warp_tiles and g.a.dtype == torch.float32
     return launch(
@@ -402,8 +419,6 @@ def register_tiles(g: Gemm, warp_tiles: bool = True, prefetch: bool = True, tile
         STORE_WIDTH=store_width(g) if vectors else 1,
         WARP_TILES=warp_tiles,
         PREFETCH=prefetch,
-        ZIGZAG=zig,
-        MIN_BLOCKS=mb,
     )
 
 
@@ -427,7 +442,8 @@ MMA_TILE = Snippet(
 constexpr int THREADS = BM / WM * (BN / WN) * WARP_SIZE;
 constexpr int CHUNK = 8;                // elements in 16 bytes
 constexpr int STEPS = BK / 16;          // an mma takes 16 of k
-constexpr int STAGE = (BM + BN) * BK;   // elements: a slab of A, then one of B
+constexpr int A_BYTES = BM * BK * 2;    // a stage holds a slab of A, then one of B
+constexpr int STAGE_BYTES = A_BYTES + BN * BK * 2;
 using Sums = float[WM / 16][WN / 8][4];
 
 // The first row and column of this warp's part of the tile.
@@ -439,43 +455,51 @@ __device__ int warp_column() {
     return warp_id() % (BN / WN) * WN;
 }
 
+// Addresses are worked out in bytes. The compiler then keeps a lane's offset in a register, and adds constants.
 template <int ROWS, int COLUMNS>
 struct Slab {
     static constexpr int CHUNKS = COLUMNS / CHUNK;  // in a row
+    static constexpr int PITCH = CHUNKS * 16;
     static constexpr int ROWS_AT_ONCE = THREADS / CHUNKS;
     static constexpr int COPIES = ROWS / ROWS_AT_ONCE;  // for each thread
     static_assert(ROWS_AT_ONCE % 8 == 0 && COPIES > 0, "copies step by whole periods of the swizzle");
-    T* data;
+    u8* data;
 
-    __device__ T* chunk_at(int row, int chunk) const {
-        return data + row * COLUMNS + (SWIZZLED ? chunk ^ (row & 7) : chunk) * CHUNK;
+    __device__ u8* chunk_at(int row, int chunk) const {
+        return data + (row * PITCH + (SWIZZLED ? chunk ^ (row & 7) : chunk) * 16);
     }
 
-    // Where this thread's i-th copy lands.
+    // This thread copies the chunk at its own row and column, and that of every ROWS_AT_ONCE-th row below.
+    __device__ static int own_row() {
+        return threadIdx.x / CHUNKS;
+    }
+
+    __device__ static int own_column() {
+        return threadIdx.x % CHUNKS * CHUNK;
+    }
+
     __device__ T* own_chunk(int i) const {
-        return chunk_at(threadIdx.x / CHUNKS, threadIdx.x % CHUNKS) + i * ROWS_AT_ONCE * COLUMNS;
+        return reinterpret_cast<T*>(chunk_at(own_row(), own_column() / CHUNK) + i * ROWS_AT_ONCE * PITCH);
     }
 
-    // Starts the copies that are due at `step`. Zeros fill what lies past `rows` and `columns`.
+    // Starts the copies that are due at `step`; `from` is this thread's first. Past `rows` and `columns`, zeros.
     __device__ void copy(const T* from, i64 stride, int rows, int columns, int step) const {
-        int row = threadIdx.x / CHUNKS;
-        int column = threadIdx.x % CHUNKS * CHUNK;
-        int rows_left = column < columns ? rows - row : 0;
-        from += row * stride + column;
+        int rows_left = own_column() < columns ? rows - own_row() : 0;
 #pragma unroll
         for (int i = 0; i < COPIES; i++) {
-            if (step == (PIPELINED ? i * SPREAD / COPIES : STEPS - 1)) {
-                cp_async(own_chunk(i), from + i * ROWS_AT_ONCE * stride, i * ROWS_AT_ONCE < rows_left);
+            if (step == (PIPELINED ? i * STEPS / COPIES : STEPS - 1)) {
+                cp_async(own_chunk(i), from, i * ROWS_AT_ONCE < rows_left);
             }
+            from += ROWS_AT_ONCE * stride;
         }
     }
 
     // The address that this lane gives ldmatrix for the 16 x 16 square at (row, column). The four 8 x 8 blocks
     // arrive as top left, bottom left, top right, bottom right; or, `across`, with the middle two swapped.
-    __device__ T* square_at(int row, int column, bool across = false) const {
+    __device__ u8* square_at(int row, int column, bool across = false) const {
         int lower = across ? lane_id() / 16 : lane_id() / 8 % 2;
         int right = across ? lane_id() / 8 % 2 : lane_id() / 16;
-        return chunk_at(8 * lower + lane_id() % 8, column / CHUNK + right) + row * COLUMNS;
+        return chunk_at(8 * lower + lane_id() % 8, column / CHUNK + right) + row * PITCH;
     }
 };
 using SlabA = Slab<BM, BK>;
@@ -485,9 +509,9 @@ using SlabB = Slab<TRANSPOSED ? BN : BK, TRANSPOSED ? BK : BN>;
 struct Fragments {
     u32 a[WM / 16][4], b[WN / 16][4];
 
-    __device__ void load(T* stage, int step) {
+    __device__ void load(u8* stage, int step) {
         SlabA A{stage};
-        SlabB B{stage + BM * BK};
+        SlabB B{stage + A_BYTES};
 #pragma unroll
         for (int i = 0; i < WM / 16; i++) {
             ldmatrix(a[i], A.square_at(warp_row() + 16 * i, 16 * step));
@@ -506,8 +530,7 @@ struct Fragments {
 #pragma unroll
         for (int i = 0; i < WM / 16; i++) {
 #pragma unroll
-            for (int jj = 0; jj < WN / 8; jj++) {
-                int j = ZIGZAG && i % 2 ? WN / 8 - 1 - jj : jj;
+            for (int j = 0; j < WN / 8; j++) {
                 mma<T>(sums[i][j], a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
             }
         }
@@ -517,24 +540,24 @@ struct Fragments {
 // sums += the tile of A B at (m, n). When a thread's copies of the slab at k have landed, and before any other
 // thread reads them, it calls landed(slab of A, k): recipe 07 normalises A there.
 template <class Landed>
-__device__ void multiply_tile(Sums& sums, T* ring, const T* a, const T* b, const Problem& p, int m, int n,
+__device__ void multiply_tile(Sums& sums, u8* ring, const T* a, const T* b, const Problem& p, int m, int n,
                               Landed landed) {
+    a += (m + SlabA::own_row()) * p.lda + SlabA::own_column();
+    b += (TRANSPOSED ? n * p.ldb : n) + SlabB::own_row() * p.ldb + SlabB::own_column();
     auto copy = [&](int stage, int k, int step) {
-        SlabA A{ring + stage * STAGE};
-        SlabB B{ring + stage * STAGE + BM * BK};
-        A.copy(a + m * p.lda + k, p.lda, p.M - m, p.K - k, step);
-        if (TRANSPOSED) {
-            B.copy(b + n * p.ldb + k, p.ldb, p.N - n, p.K - k, step);
-        } else {
-            B.copy(b + k * p.ldb + n, p.ldb, p.K - k, p.N - n, step);
-        }
+        SlabA A{ring + stage * STAGE_BYTES};
+        SlabB B{ring + stage * STAGE_BYTES + A_BYTES};
+        A.copy(a, p.lda, p.M - m, p.K - k, step);
+        B.copy(b, p.ldb, TRANSPOSED ? p.N - n : p.K - k, TRANSPOSED ? p.K - k : p.N - n, step);
         if (step == STEPS - 1) {
             cp_async_commit();
+            a += BK;
+            b += TRANSPOSED ? BK : BK * p.ldb;
         }
     };
     auto await = [&](int stage, int k) {
         cp_async_wait<STAGES - 2>();
-        landed(SlabA{ring + stage * STAGE}, k);
+        landed(SlabA{ring + stage * STAGE_BYTES}, k);
         __syncthreads();  // this stage is whole, and all warps have read the last of the one before
     };
 
@@ -558,7 +581,7 @@ __device__ void multiply_tile(Sums& sums, T* ring, const T* a, const T* b, const
                 reading = reading == STAGES - 1 ? 0 : reading + 1;
                 await(reading, k + BK);
             }
-            fragments[(step + 1) % 2].load(ring + reading * STAGE, (step + 1) % STEPS);
+            fragments[(step + 1) % 2].load(ring + reading * STAGE_BYTES, (step + 1) % STEPS);
             fragments[step % 2].multiply_into(sums);
         }
     }
@@ -568,25 +591,33 @@ __device__ void multiply_tile(Sums& sums, T* ring, const T* a, const T* b, const
 
 // A lane holds C in scattered pairs. Each warp passes 16 rows at a time through shared memory, and stores them
 // with neighbouring lanes on neighbouring addresses, whether or not N is odd.
-__device__ void store_tile(const Sums& sums, T* ring, const T* bias, OUT* c, const Problem& p, int m, int n) {
+__device__ void store_tile(const Sums& sums, u8* ring, const T* bias, OUT* c, const Problem& p, int m, int n) {
+    struct alignas(4 * STORE_WIDTH) Run {
+        float values[STORE_WIDTH];
+    };
     constexpr int PITCH = WN + 8;
     float* staged = reinterpret_cast<float*>(ring) + warp_id() * 16 * PITCH;
+    float2 biases[WN / 8];
+#pragma unroll
+    for (int j = 0; j < WN / 8; j++) {
+        int column = n + warp_column() + 8 * j + lane_id() % 4 * 2;
+        biases[j] = make_float2(bias_at(bias, p, column), bias_at(bias, p, column + 1));
+    }
 #pragma unroll
     for (int i = 0; i < WM / 16; i++) {
 #pragma unroll
         for (int j = 0; j < WN / 8; j++) {
-            float* upper = staged + lane_id() / 4 * PITCH + 8 * j + lane_id() % 4 * 2;
-            *reinterpret_cast<float2*>(upper) = make_float2(sums[i][j][0], sums[i][j][1]);
-            *reinterpret_cast<float2*>(upper + 8 * PITCH) = make_float2(sums[i][j][2], sums[i][j][3]);
+            float2* pair = reinterpret_cast<float2*>(staged + lane_id() / 4 * PITCH + 8 * j) + lane_id() % 4;
+            pair[0] = make_float2(sums[i][j][0] + biases[j].x, sums[i][j][1] + biases[j].y);
+            pair[8 * PITCH / 2] = make_float2(sums[i][j][2] + biases[j].x, sums[i][j][3] + biases[j].y);
         }
         __syncwarp();  // the 16 rows are whole
 #pragma unroll 8
         for (int first = 0; first < 16 * WN; first += WARP_SIZE * STORE_WIDTH) {
             int row = (first + lane_id() * STORE_WIDTH) / WN;
             int column = (first + lane_id() * STORE_WIDTH) % WN;
-            const float* from = static_cast<float*>(
-                __builtin_assume_aligned(staged + row * PITCH + column, STORE_WIDTH > 1 ? 16 : 4));
-            store_sums<STORE_WIDTH>(c, bias, p, m + warp_row() + 16 * i + row, n + warp_column() + column, from);
+            Run run = *reinterpret_cast<Run*>(staged + row * PITCH + column);
+            store<STORE_WIDTH>(c, p, m + warp_row() + 16 * i + row, n + warp_column() + column, run.values);
         }
         __syncwarp();  // all lanes have read them
     }
@@ -598,8 +629,8 @@ __device__ void store_tile(const Sums& sums, T* ring, const T* bias, OUT* c, con
 TENSOR_CORES = Kernel(
     r"""
 extern "C" __global__ void __launch_bounds__(THREADS)
-tensor_cores(const T* a, const T* b, const T* __restrict__ bias, OUT* c, Problem p) {
-    extern __shared__ __align__(128) T ring[];
+tensor_cores(const T* a, const T* b, const T* bias, OUT* c, Problem p) {
+    extern __shared__ __align__(128) u8 ring[];
     auto [m, n] = tile_corner<BM, BN>(p);
     Sums sums = {};
     multiply_tile(sums, ring, a, b, p, m, n, [](SlabA, int) {});
@@ -610,7 +641,18 @@ tensor_cores(const T* a, const T* b, const T* __restrict__ bias, OUT* c, Problem
 )
 
 # BM, BN, BK, WM, WN and stages, largest first.
-MMA_TILES = [(128, 128, 64, 64, 64, 3), (64, 128, 64, 32, 64, 4), (64, 64, 64, 32, 32, 4), (32, 64, 64, 16, 32, 6)]
+MMA_TILES = [
+    (128, 256, 64, 64, 64, 4),
+    (128, 128, 64, 64, 64, 3),
+    (64, 128, 64, 32, 64, 4),
+    (64, 64, 64, 32, 32, 4),
+    (32, 64, 64, 16, 32, 6),
+]
+
+
+def stage_bytes(tile: tuple[int, ...]) -> int:
+    BM, BN, BK, *_ = tile
+    return (BM + BN) * BK * 2
 
 
 def why_not_tensor_cores(g: Gemm) -> str | None:
@@ -620,18 +662,19 @@ def why_not_tensor_cores(g: Gemm) -> str | None:
 
 
 def plan_mma(
-    g: Gemm, swizzled: bool = True, pipelined: bool = True, tile=None, zig=0, spread=4
+    g: Gemm, swizzled: bool = True, pipelined: bool = True, tile=None
 ) -> tuple[int, int, int, dict[str, int]]:
     """The blocks, threads, bytes of shared memory and defines of a kernel made from MMA_TILE."""
     if reason := why_not_tensor_cores(g):
         raise Unsupported(reason)
-    BM, BN, BK, WM, WN, stages = tile or choose_tile(g, MMA_TILES)
-    stage_bytes = (BM + BN) * BK * g.a.element_size()
-    stages = min(stages, card_of(g.a.device).shared_limit // stage_bytes) if pipelined else 2
+    card = card_of(g.a.device)
+    fewest = 3 if card.arch >= 80 else 2  # without cp.async, a longer ring gains nothing
+    tile = tile or choose_tile(g, [t for t in MMA_TILES if fewest * stage_bytes(t) <= card.shared_limit])
+    BM, BN, BK, WM, WN, stages = tile
+    stages = min(stages, card.shared_limit // stage_bytes(tile)) if pipelined and card.arch >= 80 else 2
     defines = {"BM": BM, "BN": BN, "BK": BK, "WM": WM, "WN": WN, "STAGES": stages}
     defines |= {"STORE_WIDTH": store_width(g), "SWIZZLED": swizzled, "PIPELINED": pipelined}
-    defines |= {"ZIGZAG": zig, "SPREAD": spread}
-    return count_tiles(g, BM, BN), 32 * (BM // WM) * (BN // WN), stages * stage_bytes, defines
+    return count_tiles(g, BM, BN), 32 * (BM // WM) * (BN // WN), stages * stage_bytes(tile), defines
 
 
 def tensor_cores(g: Gemm, swizzled: bool = True, pipelined: bool = True, **knobs) -> Tensor:
@@ -667,16 +710,18 @@ __device__ Vec<T> chunk_or_zeros(const T* matrix, i64 stride, int row, int rows,
     return v;
 }
 
-// Adds up the warps' sums over their shares of K, and stores the tile at (m, n).
-__device__ void store_total(float (&shares)[WARPS][BM][BN], const T* bias, OUT* c, const Problem& p, int m, int n) {
+// Adds up the warps' sums over their shares of K, and stores the tile at (m, n). A thread stays in column
+// threadIdx.x % BN. Kernels load that column's bias first of all, so as not to wait for memory again at the end.
+__device__ void store_total(float (&shares)[WARPS][BM][BN], float own_bias, OUT* c, const Problem& p, int m, int n) {
     __syncthreads();  // every warp has written its share
+#pragma unroll 1
     for (int at = threadIdx.x; at < BM * BN; at += WARPS * WARP_SIZE) {
-        float total = 0.0f;
+        float total = own_bias;
 #pragma unroll
         for (int warp = 0; warp < WARPS; warp++) {
             total += shares[warp][at / BN][at % BN];
         }
-        store_sums<1>(c, bias, p, m + at / BN, n + at % BN, &total);
+        store<1>(c, p, m + at / BN, n + at % BN, &total);
     }
 }
 """,
@@ -685,32 +730,28 @@ __device__ void store_total(float (&shares)[WARPS][BM][BN], const T* bias, OUT* 
 
 GEMV = Kernel(
     r"""
-extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE)
+extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE, MB)
 gemv(const T* __restrict__ a, const T* __restrict__ b, const T* bias, OUT* c, Problem p) {
-    constexpr int SWEEP = WARPS * WARP_SIZE * CHUNK;  // how much of a row the block takes with one load a thread
     __shared__ float shares[WARPS][BM][BN];
     auto [m, n] = tile_corner<BM, BN>(p);
+    float own_bias = bias_at(bias, p, n + threadIdx.x % BN);
     float sums[BM][BN] = {};
-    for (int k = threadIdx.x * CHUNK; k < p.K; k += DEPTH * SWEEP) {
-        Vec<T> B[DEPTH][BN];  // all requested before the first is used
+    constexpr int U = DEPTH;
+#pragma unroll U
+    for (int k = threadIdx.x * CHUNK; k < p.K; k += WARPS * WARP_SIZE * CHUNK) {
+        Vec<T> B[BN];
 #pragma unroll
-        for (int d = 0; d < DEPTH; d++) {
-#pragma unroll
-            for (int j = 0; j < BN; j++) {
-                B[d][j] = chunk_or_zeros<LOAD>(b, p.ldb, n + j, p.N, k + d * SWEEP, p.K);
-            }
+        for (int j = 0; j < BN; j++) {
+            B[j] = Vec<T>::load(b + min(n + j, p.N - 1) * p.ldb + k);  // repeats the last row; never stored
         }
 #pragma unroll
-        for (int d = 0; d < DEPTH; d++) {
+        for (int i = 0; i < BM; i++) {
+            Vec<T> A = Vec<T>::load(a + min(m + i, p.M - 1) * p.lda + k);
 #pragma unroll
-            for (int i = 0; i < BM; i++) {
-                Vec<T> A = chunk_or_zeros(a, p.lda, m + i, p.M, k + d * SWEEP, p.K);
+            for (int j = 0; j < BN; j++) {
 #pragma unroll
-                for (int j = 0; j < BN; j++) {
-#pragma unroll
-                    for (int e = 0; e < CHUNK; e++) {
-                        sums[i][j] += A[e] * B[d][j][e];
-                    }
+                for (int e = 0; e < CHUNK; e++) {
+                    sums[i][j] += A[e] * B[j][e];
                 }
             }
         }
@@ -722,7 +763,7 @@ gemv(const T* __restrict__ a, const T* __restrict__ b, const T* bias, OUT* c, Pr
             shares[warp_id()][at / BN][at % BN] = share;
         }
     }
-    store_total(shares, bias, c, p, m, n);
+    store_total(shares, own_bias, c, p, m, n);
 }
 """,
     uses=[FEW_ROWS],
@@ -730,11 +771,12 @@ gemv(const T* __restrict__ a, const T* __restrict__ b, const T* bias, OUT* c, Pr
 
 GEMV_MMA = Kernel(
     r"""
-extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE)
+extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE, 1)
 gemv_mma(const T* __restrict__ a, const T* __restrict__ b, const T* bias, OUT* c, Problem p) {
     constexpr int SWEEP = 4 * CHUNK;  // four lanes share a row
     __shared__ float shares[WARPS][BM][BN];
     auto [m, n] = tile_corner<BM, BN>(p);
+    float own_bias = bias_at(bias, p, n + threadIdx.x % BN);
     int row = lane_id() / 4;
     float sums[BN / 8][4] = {};
     for (int first = warp_id() * DEPTH * SWEEP; first < p.K; first += WARPS * DEPTH * SWEEP) {
@@ -768,7 +810,7 @@ gemv_mma(const T* __restrict__ a, const T* __restrict__ b, const T* bias, OUT* c
             shares[warp_id()][row + x / 2 * 8][8 * j + lane_id() % 4 * 2 + x % 2] = sums[j][x];
         }
     }
-    store_total(shares, bias, c, p, m, n);
+    store_total(shares, own_bias, c, p, m, n);
 }
 """,
     uses=[FEW_ROWS],
@@ -781,19 +823,19 @@ def why_not_gemv(g: Gemm) -> str | None:
     return None if g.transposed and g.aligned else "needs B as [N, K], in rows aligned to 16 bytes"
 
 
-def gemv(g: Gemm, tile=None, load=0) -> Tensor:
+def gemv(g: Gemm, tile=None, load=0, mb=1) -> Tensor:
     if reason := why_not_gemv(g):
         raise Unsupported(reason)
     M, _, K = g.sizes
     BM = 1 if M == 1 else 4 if M <= 4 else 8
-    BM, BN, warps, depth = tile or (BM, 4, 4 if K > 1024 else 1, 2)
-    return launch(GEMV, g, count_tiles(g, BM, BN), 32 * warps, BM=BM, BN=BN, WARPS=warps, DEPTH=depth, LOAD=load)
+    BM, BN, warps, depth = tile or (BM, 4, min(ceil_div(K, 256), 8), 1)
+    return launch(GEMV, g, count_tiles(g, BM, BN), 32 * warps, BM=BM, BN=BN, WARPS=warps, DEPTH=depth, LOAD=load, MB=mb)
 
 
 def gemv_mma(g: Gemm, tile=None, load=0) -> Tensor:
     if reason := why_not_gemv(g) or why_not_tensor_cores(g):
         raise Unsupported(reason)
-    BN, warps, depth = tile or (16, 4, 4)
+    BN, warps, depth = tile or (16, 8, 4)
     return launch(GEMV_MMA, g, count_tiles(g, 16, BN), 32 * warps, BM=16, BN=BN, WARPS=warps, DEPTH=depth, LOAD=load)
 
 
@@ -802,39 +844,39 @@ def gemv_mma(g: Gemm, tile=None, load=0) -> Tensor:
 
 def best_rung(g: Gemm) -> Callable[[Gemm], Tensor]:
     M = g.sizes[0]
-    if M <= FEW and not why_not_gemv(g):
-        return gemv if M == 1 or why_not_tensor_cores(g) else gemv_mma
-    return register_tiles if why_not_tensor_cores(g) else tensor_cores
+    if why_not_tensor_cores(g):
+        tiles_leave_sms_idle = 2 * count_tiles(g, 32, 64) < card_of(g.a.device).sm_count
+        return gemv if (M <= FEW // 2 or tiles_leave_sms_idle) and not why_not_gemv(g) else register_tiles
+    if M > FEW or why_not_gemv(g):
+        return tensor_cores
+    return gemv if M == 1 else gemv_mma
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """Any view [..., K] as a matrix with dense rows."""
+    return dense_rows(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]))
 
 
 def arrange(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Gemm:
-    """Takes any views a [..., K] and b [K, N]. B is copied only if it is dense, or aligned, in neither layout."""
+    """Takes any views a [..., K] and b [K, N], and finds the layout in which b is stored."""
     transposed = b.stride(0) == 1 or b.stride(1) != 1
-    rows = dense_rows(a.reshape(math.prod(a.shape[:-1]), a.shape[-1]))
     bias = None if bias is None else dense(bias)
-    return Gemm(rows, dense_rows(b.T if transposed else b), transposed, bias, out_dtype)
+    return Gemm(as_rows(a), dense_rows(b.T if transposed else b), transposed, bias, out_dtype)
 
 
-def check_matmul(a: Tensor, b: Tensor) -> Gemm:
-    check_floats(a=a, b=b)
-    check_shapes(a=(a, "M K"), b=(b, "K N"))
-    return arrange(a, b, None, a.dtype)
-
-
-def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None = None) -> Gemm:
+def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     check_floats(x=x, weight=weight)
     check_shapes(x=(x, "... K"), weight=(weight, "N K"))
     if bias is not None:
         check_floats(x=x, bias=bias)
         check_shapes(weight=(weight, "N K"), bias=(bias, "N"))
-    if out_dtype not in (None, x.dtype, torch.float32):
-        raise TypeError(f"out_dtype must be x's {x.dtype} or torch.float32, not {out_dtype!r}")
-    return arrange(x, weight.T, bias, out_dtype or x.dtype)
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """kc.matmul: checks the arguments and calls the best rung that takes them."""
-    g = check_matmul(a, b)
+    check_floats(a=a, b=b)
+    check_shapes(a=(a, "M K"), b=(b, "K N"))
+    g = arrange(a, b, None, a.dtype)
     return best_rung(g)(g)
 
 
@@ -842,7 +884,10 @@ def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out_dtype: torch.dtype | None = None
 ) -> Tensor:
     """kc.linear. With out_dtype=torch.float32, the sums of 16-bit inputs come back unrounded."""
-    g = check_linear(x, weight, bias, out_dtype)
+    check_linear(x, weight, bias)
+    if out_dtype not in (None, x.dtype, torch.float32):
+        raise TypeError(f"out_dtype must be x's {x.dtype} or torch.float32, not {out_dtype!r}")
+    g = arrange(x, weight.T, bias, out_dtype or x.dtype)
     return best_rung(g)(g).view(*x.shape[:-1], len(weight))
 
 
@@ -901,7 +946,7 @@ FP32 = ladder(
         Case(torch.float32, M=35, N=79, K=19, bias=True),
         Case(torch.float32, M=70, N=36, K=44, transposed=True, bias=True),
     ],
-    counted=[Case(torch.float32, M=128, N=128, K=64)],
+    counted=[Case(torch.float32, M=768, N=1024, K=32)],
     timed=cubes(torch.float32, 512, 1024),
     full=cubes(torch.float32, 512, 1024, 4096),
 )

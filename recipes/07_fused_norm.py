@@ -1,0 +1,639 @@
+"""07 Fused norm: LayerNorm and RMSNorm at the speed of a copy, and inside the linear layer that follows.
+
+Problem   For each row x of K numbers, in fp32, fp16 or bf16, with all sums in fp32:
+              LayerNorm   y = (x - mean(x)) / sqrt(variance(x) + eps) * gamma + beta
+              RMSNorm     y = x / sqrt(mean(x^2) + eps) * gamma
+          and then, as twice in every transformer block, out = y W^T + bias with W [N, K].
+Cost      A norm does a few FLOPs a number, so at best it takes as long as reading x and writing y. In front of a
+          linear layer it also costs a launch, and y's trip to memory and back.
+Idea      Read a row once and keep it on chip. To fuse, let each block of the linear layer normalise for itself:
+
+              for each group of rows of W, a block:
+                  start loading them                     they do not depend on x
+                  mean, scale = measure(x)               the same work in every block
+                  out = ((x - mean) * scale * gamma + beta) . W + bias
+
+          WHERE FUSION PAYS. It saves a launch and 2 M K numbers of traffic, once; it repeats the norm in every
+          block along N. For a row or two the launch is much of the whole time and the repeats hide behind the
+          wait for W: fusion wins. For many rows the norm is a small part beside the GEMM, and the repeats take
+          issue slots from the tensor cores: the unfused pair wins, and the recipe's functions choose it.
+Paper     [1] Ba, Kiros, Hinton 2016, Layer Normalization                  https://arxiv.org/abs/1607.06450
+          [2] Zhang, Sennrich 2019, Root Mean Square Layer Normalization   https://arxiv.org/abs/1910.07467
+          [3] Chan, Golub, LeVeque 1983, Algorithms for Computing the Sample Variance: Analysis and
+              Recommendations: the corrected two-pass algorithm, and shifted data
+
+              symbol in [1]   variable      rung 1            rungs 2 to 4      rung 5
+              a               x             read each pass    registers         shared memory, a slab at a time
+              mu, 1 / sigma   mean, scale   registers         registers         registers
+              g, b            gamma, beta   global memory     global memory     global memory
+
+Borrowed  From recipe 04: the linear layer of rung 3; the loads and the last sum of its GEMV (FEW_ROWS) in rung 4;
+          the tensor-core pipeline (MMA_TILE) in rung 5.
+Limits    Forward only, over the last dimension, with no residual added. Squares must fit fp32, so |x| < 1e19 or so.
+          A block takes a row: very narrow rows waste most of a warp, and one very wide row uses one SM. Rung 2 and
+          the fused rungs need rows of whole, aligned 16-byte vectors; rungs 1 and 3 take all the rest.
+Try       1. In `measure`, leave the mean in: square x, and subtract mean^2 from the variance. Run with --check:
+             the case whose mean is 10000 fails.
+          2. In `fused_few`, halve BN. Twice as many blocks repeat the norm: with --simulate, more bytes are read.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Unsupported, Work, close_to, main
+from kernel_cookbook.inputs import (
+    ceil_div,
+    check_floats,
+    check_number,
+    check_shapes,
+    dense,
+    rows_aligned,
+)
+from kernel_cookbook.kernel import Define, Kernel, Snippet
+from kernel_cookbook.loader import load_recipe
+from kernel_cookbook.memory import empty
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+gemm = load_recipe("04")
+
+
+class Norm(NamedTuple):
+    """The arguments of every rung. x is [M, K] with dense rows. Without `beta`, it is RMSNorm."""
+
+    x: Tensor
+    gamma: Tensor
+    beta: Tensor | None
+    eps: float
+
+    @property
+    def defines(self) -> dict[str, Define]:
+        return {"T": self.x.dtype, "CENTRED": self.beta is not None}
+
+
+class Linear(NamedTuple):
+    """The further arguments of rungs 3 to 5. `weight` is any view [N, K]."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+    def on(self, x: Tensor) -> Any:
+        """x W^T + bias, as the rungs of recipe 04 take it."""
+        return gemm.arrange(x, self.weight.T, self.bias, x.dtype)
+
+
+# ---- Reference: the formulas in float64 ---------------------------------------------------------------------
+
+
+def reference(n: Norm, linear: Linear | None = None) -> Tensor:
+    x = n.x.double()
+    x = x if n.beta is None else x - x.mean(-1, keepdim=True)
+    y = x * (x.square().mean(-1, keepdim=True) + n.eps).rsqrt() * n.gamma
+    y = y if n.beta is None else y.add_(n.beta)
+    return y if linear is None else gemm.reference(linear.on(y))
+
+
+# ---- What all rungs share: measuring a row ------------------------------------------------------------------
+# The one-pass formula variance = mean(x^2) - mean(x)^2 fails on [10000, 10001, 10002, 10003]: both terms are near
+# 1e8, where floats lie 8 apart, and the answer is 1.25. So find the mean first, and square what is left of x.
+
+MEASURE = Snippet(r"""
+struct Statistics {
+    float mean = 0.0f;
+    float residue = 0.0f;  // what rounding took from the mean
+    float scale = 1.0f;
+
+    __device__ float normalise(float x, float gamma, float beta) const {
+        return CENTRED ? (x - mean - residue) * scale * gamma + beta : x * scale * gamma;
+    }
+
+    __device__ Vec<T> normalise(Vec<T> x, Vec<T> gamma, Vec<T> beta) const {
+        float y[Vec<T>::SIZE];
+#pragma unroll
+        for (int e = 0; e < Vec<T>::SIZE; e++) {
+            y[e] = normalise(x[e], gamma[e], beta[e]);
+        }
+        return Vec<T>::pack(y);
+    }
+};
+
+// Rounding can leave a variance just below zero. max() would mend that too, but it would hide a NaN.
+__device__ float scale_for(float variance, float eps) {
+    return rsqrtf((variance < 0.0f ? 0.0f : variance) + eps);
+}
+
+// The whole block measures one row. row.for_each(f) calls f on the numbers that belong to this thread.
+template <class Row>
+__device__ Statistics measure(const Row& row, int K, float eps) {
+    Statistics s;
+    if (CENTRED) {
+        float sum = 0.0f;
+        row.for_each([&](float x) { sum += x; });
+        s.mean = block_sum(sum) / K;
+    }
+    float rest = 0.0f;
+    float squares = 0.0f;
+    row.for_each([&](float x) {
+        rest += x - s.mean;
+        squares += (x - s.mean) * (x - s.mean);
+    });
+    if (CENTRED && sizeof(T) == 4) {  // the correction of [3]; 16-bit inputs are too coarse to need it
+        s.residue = block_sum(rest) / K;
+    }
+    s.scale = scale_for(block_sum(squares) / K - s.residue * s.residue, eps);
+    return s;
+}
+""")
+
+
+# ---- Rung 1: a pass for each step ---------------------------------------------------------------------------
+# A block a row, which it reads for the mean, again for the variance, and again to normalise. It takes every input.
+
+PASSES = Kernel(
+    r"""
+struct RowInMemory {
+    const T* x;
+    int K;
+
+    template <class Visit>
+    __device__ void for_each(Visit visit) const {
+        for (int k = threadIdx.x; k < K; k += blockDim.x) {
+            visit(x[k]);
+        }
+    }
+};
+
+extern "C" __global__ void __launch_bounds__(1024)
+passes(const T* x, const T* gamma, const T* beta, T* y, i64 stride, int K, float eps) {
+    x += blockIdx.x * stride;
+    y += blockIdx.x * i64(K);
+    Statistics s = measure(RowInMemory{x, K}, K, eps);
+    for (int k = threadIdx.x; k < K; k += blockDim.x) {
+        y[k] = T(s.normalise(x[k], gamma[k], CENTRED ? beta[k] : 0.0f));
+    }
+}
+""",
+    uses=[MEASURE],
+)
+
+
+def passes(n: Norm) -> Tensor:
+    M, K = n.x.shape
+    y = empty((M, K), n.x.dtype, n.x.device)
+    threads = min(32 * ceil_div(K, 32 * 16), 1024)  # about 16 numbers each
+    PASSES(M if K else 0, threads, (n.x, n.gamma, n.beta, y, n.x.stride(0), K, n.eps), **n.defines)
+    return y
+
+
+# ---- Rung 2: the row in registers ---------------------------------------------------------------------------
+# Rung 1 waits for memory in every pass, with a few bytes in flight a thread. Here a thread asks for its whole share
+# of the row at once, as VECTORS loads of 16 bytes, and the passes run on registers. With 96 threads:
+#
+#      vector of the row    0   1  ..  95 | 96  97  .. 191 | 192 ..
+#      thread               0   1  ..  95 |  0   1  ..  95 |   0 ..
+#                              held[0]    |     held[1]    |  held[2]
+
+ROW_IN_REGISTERS = Snippet(
+    r"""
+struct RowInRegisters {
+    Vec<T> held[VECTORS] = {};  // zeros past the end of the row
+    int K;
+
+    __device__ static int start_of(int v) {
+        return (v * blockDim.x + threadIdx.x) * Vec<T>::SIZE;
+    }
+
+    __device__ RowInRegisters(const T* x, int K) : K(K) {
+#pragma unroll
+        for (int v = 0; v < VECTORS; v++) {
+            if (start_of(v) < K) {
+                held[v] = Vec<T>::load(x + start_of(v));
+            }
+        }
+    }
+
+    template <class Visit>
+    __device__ void for_each(Visit visit) const {
+#pragma unroll
+        for (int v = 0; v < VECTORS; v++) {
+            if (start_of(v) < K) {
+#pragma unroll
+                for (int e = 0; e < Vec<T>::SIZE; e++) {
+                    visit(held[v][e]);
+                }
+            }
+        }
+    }
+};
+""",
+    uses=[MEASURE],
+)
+
+ON_CHIP = Kernel(
+    r"""
+extern "C" __global__ void __launch_bounds__(1024)
+on_chip(const T* __restrict__ x, const T* __restrict__ gamma, const T* __restrict__ beta, T* y, i64 stride, int K, float eps) {
+    RowInRegisters row(x + blockIdx.x * stride, K);
+    Statistics s = measure(row, K, eps);
+#pragma unroll
+    for (int v = 0; v < VECTORS; v++) {
+        if (int k = row.start_of(v); k < K) {
+            Vec<T> shift = CENTRED ? Vec<T>::load(beta + k) : Vec<T>{};
+            s.normalise(row.held[v], Vec<T>::load(gamma + k), shift).store(y + blockIdx.x * i64(K) + k);
+        }
+    }
+}
+""",
+    uses=[ROW_IN_REGISTERS],
+)
+
+
+def why_not_in_registers(x: Tensor, most_bytes: int) -> str | None:
+    if rows_aligned(x) and 0 < x.shape[1] * x.element_size() <= most_bytes:
+        return None
+    return f"needs rows of at most {most_bytes} bytes, aligned to 16"
+
+
+def warps_to_hold(x: Tensor, vectors: int) -> int:
+    """How many warps hold a row of x, at `vectors` a thread."""
+    return ceil_div(x.shape[1] * x.element_size(), 32 * 16 * vectors)
+
+
+ON_CHIP_BYTES = 1024 * 4 * 16  # the largest block, at four vectors a thread
+
+
+def on_chip(n: Norm) -> Tensor:
+    if reason := why_not_in_registers(n.x, ON_CHIP_BYTES):
+        raise Unsupported(reason)
+    M, K = n.x.shape
+    y = empty((M, K), n.x.dtype, n.x.device)
+    vectors = 2 if warps_to_hold(n.x, 2) <= 32 else 4
+    arguments = (n.x, n.gamma, n.beta, y, n.x.stride(0), K, n.eps)
+    ON_CHIP(M, 32 * warps_to_hold(n.x, vectors), arguments, VECTORS=vectors, **n.defines)
+    return y
+
+
+def normalise(n: Norm) -> Tensor:
+    return passes(n) if why_not_in_registers(n.x, ON_CHIP_BYTES) else on_chip(n)
+
+
+# ---- Rung 3: the norm, then the linear layer ----------------------------------------------------------------
+
+
+def unfused(n: Norm, linear: Linear) -> Tensor:
+    g = linear.on(normalise(n))
+    return gemm.best_rung(g)(g)
+
+
+# ---- Rung 4: fused, for a few rows --------------------------------------------------------------------------
+# In rung 3 the GEMV cannot start to load W until the norm has finished. But rung 2 and recipe 04's GEMV deal a row
+# out to the threads in the same way. So a block asks for BN rows of W, normalises x while they are on their way,
+# and multiplies register by register. y is never stored anywhere.
+
+FUSED_FEW = Kernel(
+    r"""
+extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE)
+fused_few(const T* a, const T* gamma, const T* beta, const T* b, const T* bias, OUT* c, Problem p, float eps) {
+    __shared__ float shares[WARPS][BM][BN];
+    int n = blockIdx.x * BN;
+    float own_bias = bias_at(bias, p, n + threadIdx.x % BN);
+    Vec<T> W[VECTORS][BN];
+#pragma unroll
+    for (int v = 0; v < VECTORS; v++) {
+#pragma unroll
+        for (int j = 0; j < BN; j++) {
+            W[v][j] = chunk_or_zeros(b, p.ldb, n + j, p.N, RowInRegisters::start_of(v), p.K);
+        }
+    }
+    RowInRegisters gains(gamma, p.K);
+    RowInRegisters shifts(beta, CENTRED ? p.K : 0);
+
+#pragma unroll
+    for (int m = 0; m < BM; m++) {
+        RowInRegisters row(a + m * p.lda, p.K);
+        Statistics s = measure(row, p.K, eps);
+        float sums[BN] = {};
+#pragma unroll
+        for (int v = 0; v < VECTORS; v++) {
+#pragma unroll
+            for (int e = 0; e < CHUNK; e++) {
+                float y = s.normalise(row.held[v][e], gains.held[v][e], shifts.held[v][e]);
+#pragma unroll
+                for (int j = 0; j < BN; j++) {
+                    sums[j] += y * W[v][j][e];
+                }
+            }
+        }
+#pragma unroll
+        for (int j = 0; j < BN; j++) {
+            float share = warp_sum(sums[j]);
+            if (lane_id() == 0) {
+                shares[warp_id()][m][j] = share;
+            }
+        }
+    }
+    store_total(shares, own_bias, c, p, 0, n);
+}
+""",
+    uses=[gemm.FEW_ROWS, ROW_IN_REGISTERS],
+)
+
+FEW_ROWS, FEW_BYTES = 8, 512 * 2 * 16
+
+
+def why_not_fused_few(n: Norm, linear: Linear) -> str | None:
+    if not 1 <= len(n.x) <= FEW_ROWS:
+        return f"takes 1 to {FEW_ROWS} rows"
+    return gemm.why_not_gemv(linear.on(n.x)) or why_not_in_registers(n.x, FEW_BYTES)
+
+
+def fused_few(n: Norm, linear: Linear, BN=8, vectors=None) -> Tensor:
+    if reason := why_not_fused_few(n, linear):
+        raise Unsupported(reason)
+    g = linear.on(n.x)
+    vectors = vectors or (1 if warps_to_hold(n.x, 1) <= 16 else 2)
+    (M, N, _), warps = g.sizes, warps_to_hold(n.x, vectors)
+    out = empty((M, N), n.x.dtype, n.x.device)
+    arguments = (n.x, n.gamma, n.beta, g.b, g.bias, out, gemm.problem(g), n.eps)
+    sizes = {"BM": M, "BN": BN, "WARPS": warps, "VECTORS": vectors}
+    FUSED_FEW(ceil_div(N, BN), 32 * warps, arguments, OUT=out.dtype, **sizes, **n.defines)
+    return out
+
+
+# ---- Rung 5: fused, for many rows ---------------------------------------------------------------------------
+# Rung 4 multiplies without tensor cores, a row after another. For many rows, take recipe 04's pipeline and rewrite
+# each slab of x in shared memory as it lands. A thread rewrites the chunks that it copied, so no barrier is added.
+#
+# That needs a row's statistics before its first slab, which costs the block an extra read of its rows. RMSNorm can
+# do without (SCALE_LAST), since its scale is one number a row and comes out of the sum:
+#
+#      sum_k (x_k * scale * gamma_k) W_nk  =  scale * sum_k (x_k * gamma_k) W_nk
+#
+# Gather the squares as the slabs go by, and scale the finished tile. We do so in bf16 only: in fp16, x * gamma can
+# overflow. Taking LayerNorm's mean out of the sum in this way would subtract two huge, nearly equal numbers.
+
+FUSED_MANY = Kernel(
+    r"""
+constexpr int OWN_ROWS = SlabA::COPIES;  // a thread copies a chunk of each, and shares each with LANES - 1 others
+constexpr int LANES = SlabA::CHUNKS;
+
+__device__ int own_row(int i) {
+    return threadIdx.x / LANES + i * SlabA::ROWS_AT_ONCE;
+}
+
+// This thread's chunk of the slab at k, or zeros past the end of the row.
+__device__ Vec<T> own_chunk(const T* row, int k, int K) {
+    k += threadIdx.x % LANES * CHUNK;
+    return k < K ? Vec<T>::load(row + k) : Vec<T>{};
+}
+
+// The statistics of a row in one pass. That is safe on x - guess, if the guess is near the mean [3].
+struct Moments {
+    float guess = 0.0f;
+    float sum = 0.0f;
+    float squares = 0.0f;
+
+    __device__ void add(Vec<T> x) {
+#pragma unroll
+        for (int e = 0; e < CHUNK; e++) {
+            sum += x[e] - guess;
+            squares += (x[e] - guess) * (x[e] - guess);
+        }
+    }
+
+    __device__ Statistics finish(int K, float eps) const {
+        float miss = CENTRED ? warp_sum<LANES>(sum) / K : 0.0f;
+        return {guess + miss, 0.0f, scale_for(warp_sum<LANES>(squares) / K - miss * miss, eps)};
+    }
+};
+
+__device__ void measure_rows(Statistics (&s)[OWN_ROWS], const T* a, const Problem& p, int m, float eps) {
+    const T* rows[OWN_ROWS];
+    Moments moments[OWN_ROWS];
+#pragma unroll
+    for (int i = 0; i < OWN_ROWS; i++) {
+        rows[i] = a + min(m + own_row(i), p.M - 1) * p.lda;
+        if (CENTRED) {  // the guess is the mean of the first slab
+            Moments first;
+            first.add(own_chunk(rows[i], 0, p.K));
+            moments[i].guess = warp_sum<LANES>(first.sum) / min(p.K, BK);
+        }
+    }
+#pragma unroll 4
+    for (int k = threadIdx.x % LANES * CHUNK; k < p.K; k += BK) {
+#pragma unroll
+        for (int i = 0; i < OWN_ROWS; i++) {
+            moments[i].add(Vec<T>::load(rows[i] + k));
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < OWN_ROWS; i++) {
+        s[i] = moments[i].finish(p.K, eps);
+    }
+}
+
+// Scales the tile's rows. The lanes that hold a row's sums are not those that gathered its squares.
+__device__ void scale_rows(Sums& sums, const Moments (&moments)[OWN_ROWS], int K, float eps) {
+    __shared__ float scales[BM];
+#pragma unroll
+    for (int i = 0; i < OWN_ROWS; i++) {
+        float scale = moments[i].finish(K, eps).scale;
+        if (threadIdx.x % LANES == 0) {
+            scales[own_row(i)] = scale;
+        }
+    }
+    __syncthreads();  // every row's scale is there
+#pragma unroll
+    for (int i = 0; i < WM / 16; i++) {
+#pragma unroll
+        for (int x = 0; x < WN / 2; x++) {
+            sums[i][x / 4][x % 4] *= scales[warp_row() + 16 * i + x % 4 / 2 * 8 + lane_id() / 4];
+        }
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+fused_many(const T* a, const T* gamma, const T* beta, const T* b, const T* bias, OUT* c, Problem p,
+           float eps) {
+    extern __shared__ __align__(128) u8 ring[];
+    auto [m, n] = tile_corner<BM, BN>(p);
+    Statistics s[OWN_ROWS];
+    Moments moments[OWN_ROWS];
+    if (!SCALE_LAST) {
+        measure_rows(s, a, p, m, eps);
+    }
+
+    Vec<T> gains = own_chunk(gamma, 0, p.K);  // loaded a slab ahead. Past K they are zeros, so the padding stays zero.
+    Vec<T> shifts = own_chunk(beta, 0, CENTRED ? p.K : 0);
+    Sums sums = {};
+    multiply_tile(sums, ring, a, b, p, m, n, [&](SlabA A, int k) {
+        Vec<T> x[OWN_ROWS];
+#pragma unroll
+        for (int i = 0; i < OWN_ROWS; i++) {
+            x[i] = Vec<T>::load(A.own_chunk(i));
+        }
+#pragma unroll
+        for (int i = 0; i < OWN_ROWS; i++) {
+            if (SCALE_LAST) {
+                moments[i].add(x[i]);
+            }
+            s[i].normalise(x[i], gains, shifts).store(A.own_chunk(i));
+        }
+        gains = own_chunk(gamma, k + BK, p.K);
+        shifts = own_chunk(beta, k + BK, CENTRED ? p.K : 0);
+    });
+    if (SCALE_LAST) {
+        scale_rows(sums, moments, p.K, eps);
+    }
+    store_tile(sums, ring, bias, c, p, m, n);
+}
+""",
+    uses=[gemm.MMA_TILE, MEASURE],
+)
+
+
+def fused_many(n: Norm, linear: Linear) -> Tensor:
+    g = linear.on(n.x)
+    blocks, threads, shared, defines = gemm.plan_mma(g)
+    out = empty(g.sizes[:2], n.x.dtype, n.x.device)
+    arguments = (n.x, n.gamma, n.beta, g.b, g.bias, out, gemm.problem(g), n.eps)
+    defines |= {"SCALE_LAST": n.beta is None and n.x.dtype == torch.bfloat16, "TRANSPOSED": g.transposed}
+    FUSED_MANY(blocks, threads, arguments, shared, OUT=out.dtype, **defines, **n.defines)
+    return out
+
+
+# ---- The recipe's functions ---------------------------------------------------------------------------------
+
+
+def best_rung(n: Norm, linear: Linear) -> Callable[[Norm, Linear], Tensor]:
+    return fused_few if len(n.x) <= 2 and not why_not_fused_few(n, linear) else unfused
+
+
+def check_norm(x: Tensor, eps: float, **parameters: Tensor) -> Norm:
+    """`parameters` are gamma and, for LayerNorm, beta."""
+    check_floats(x=x, **parameters)
+    check_shapes(x=(x, "... K"), **{name: (tensor, "K") for name, tensor in parameters.items()})
+    if not 0 <= (eps := check_number("eps", eps)) <= torch.finfo(torch.float32).max:
+        raise ValueError(f"eps must be 0 or more, and fit a float32, not {eps}")
+    beta = dense(parameters["beta"]) if "beta" in parameters else None
+    return Norm(gemm.as_rows(x), dense(parameters["gamma"]), beta, eps)
+
+
+def norm_linear(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, **parameters: Tensor) -> Tensor:
+    n = check_norm(x, eps, **parameters)
+    gemm.check_linear(x, weight, bias)
+    linear = Linear(weight, bias)
+    return best_rung(n, linear)(n, linear).view(*x.shape[:-1], len(weight))
+
+
+def layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, *, eps: float = 1e-5) -> Tensor:
+    """kc.layer_norm. Like the three below, it checks the arguments and calls the best rung that takes them."""
+    return normalise(check_norm(x, eps, gamma=gamma, beta=beta)).view(x.shape)
+
+
+def rms_norm(x: Tensor, gamma: Tensor, *, eps: float = 1e-6) -> Tensor:
+    return normalise(check_norm(x, eps, gamma=gamma)).view(x.shape)
+
+
+def layer_norm_linear(
+    x: Tensor, gamma: Tensor, beta: Tensor, weight: Tensor, bias: Tensor | None = None, *, eps: float = 1e-5
+) -> Tensor:
+    return norm_linear(x, weight, bias, eps, gamma=gamma, beta=beta)
+
+
+def rms_norm_linear(
+    x: Tensor, gamma: Tensor, weight: Tensor, bias: Tensor | None = None, *, eps: float = 1e-6
+) -> Tensor:
+    return norm_linear(x, weight, bias, eps, gamma=gamma)
+
+
+# ---- Peers, cases, and the run ------------------------------------------------------------------------------
+
+
+def norm_inputs(
+    dtype: torch.dtype, device: torch.device, M: int, K: int, rms: bool = False, mean: float = 0.5
+) -> tuple[Norm]:
+    """Each row has a spread of its own, so that using another row's statistics shows."""
+    spread = 0.5 + 2 * torch.rand(M, 1, dtype=dtype, device=device)
+    x = torch.randn(M, K, dtype=dtype, device=device).mul_(spread).add_(mean)
+    gamma, beta = (0.5 * torch.randn(K, dtype=dtype, device=device) + centre for centre in (1, 0))
+    return (Norm(x, gamma, None if rms else beta, 1e-5),)
+
+
+def layer_inputs(
+    dtype: torch.dtype, device: torch.device, M: int, K: int, N: int, rms: bool = False, mean: float = 0.5
+) -> tuple[Norm, Linear]:
+    weight = torch.empty(N, K, dtype=dtype, device=device).normal_(std=max(K, 1) ** -0.5)
+    linear = Linear(weight, torch.randn(N, dtype=dtype, device=device))
+    return *norm_inputs(dtype, device, M, K, rms, mean), linear
+
+
+def torch_norm(x: Tensor, gamma: Tensor, beta: Tensor | None, eps: float) -> Tensor:
+    if beta is None:
+        return functional.rms_norm(x, gamma.shape, gamma, eps)
+    return functional.layer_norm(x, gamma.shape, gamma, beta, eps)
+
+
+@cache
+def compiled_norm() -> Callable[..., Tensor]:
+    return torch.compile(torch_norm, dynamic=False)
+
+
+def torch_pair(n: Norm, linear: Linear) -> Callable[[], Tensor]:
+    torch.set_float32_matmul_precision("highest")  # no TF32
+    return lambda: functional.linear(torch_norm(*n), *linear)
+
+
+NORM = Ladder(
+    name="norm",
+    inputs=norm_inputs,
+    verifier=close_to(reference),
+    work=lambda n: Work(2 * n.x.nbytes, "GB/s"),
+    rungs=[
+        Rung("passes", "read the row for each step", passes),
+        Rung("on-chip", "read it once, 16 bytes a load", on_chip),
+    ],
+    peers=[
+        Peer("torch", lambda n: partial(torch_norm, *n)),
+        Peer("torch.compile", lambda n: partial(compiled_norm(), *n), compiled=True),
+    ],
+    checks=[
+        Case(torch.float32, M=3, K=1600, mean=10000),
+        Case(torch.float16, M=5, K=264, rms=True, mean=300),
+        Case(torch.bfloat16, M=2, K=1001),
+    ],
+    counted=[Case(torch.float16, M=16, K=4096)],
+    timed=[Case(torch.float16, M=4096, K=4096, rms=rms) for rms in (True, False)],
+    full=[Case(torch.bfloat16, M=16384, K=4096, rms=rms) for rms in (True, False)],
+)
+LAYERS = [(1, 768, 3072), (4096, 768, 3072), (512, 4096, 4096), (128, 8192, 8192), (1024, 2048, 2048)]
+NORM_LINEAR = Ladder(
+    name="norm + linear",
+    inputs=layer_inputs,
+    verifier=close_to(reference),
+    work=lambda n, linear: (gemm.traffic if len(n.x) <= gemm.FEW else gemm.flops)(linear.on(n.x)),
+    rungs=[
+        Rung("unfused", "two kernels", unfused),
+        Rung("fused-few", "normalise while W loads", fused_few),
+        Rung("fused-many", "normalise each slab as it lands", fused_many),
+    ],
+    peers=[
+        Peer("torch", torch_pair),
+        Peer("cuBLAS, no norm", lambda n, linear: gemm.cublas(linear.on(n.x)), same_result=False),
+    ],
+    checks=[
+        Case(torch.float32, M=2, K=200, N=19, mean=10000),
+        Case(torch.float16, M=35, K=200, N=79, mean=1000),
+        Case(torch.bfloat16, M=3, K=456, N=40, rms=True),
+    ],
+    counted=[Case(torch.bfloat16, M=M, K=512, N=128, rms=True) for M in (1, 64)],
+    timed=[Case(torch.float16, M=M, K=768, N=3072) for M in (1, 1024)],
+    full=[Case(torch.bfloat16, M=M, K=K, N=N, rms=rms) for M, K, N in LAYERS for rms in (True, False)],
+)
+RECIPE = Recipe([NORM, NORM_LINEAR])
+
+if __name__ == "__main__":
+    main(RECIPE)
