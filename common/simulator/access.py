@@ -157,10 +157,11 @@ def cvta(op: Op) -> Step:
     return op.compute(lambda address: address + offset if offset else address, "s64", "s64")
 
 
-@instruction("fence", "membar", "prefetch", "prefetchu", "nanosleep", "griddepcontrol")
+@instruction("fence", "membar", "prefetch", "prefetchu", "nanosleep", "griddepcontrol", "setmaxnreg")
 def timing_only(op: Op) -> Step:
     """These decide when things happen. Here stores are seen at once and kernels run one after another."""
     op.ignore(*ORDERINGS, *SCOPES, *CACHE_HINTS, "global", "L1", "L2", "u32", "wait", "launch_dependents")
+    op.ignore("tensormap", "param", "mbarrier_init", "cluster", "inc", "dec", "sync", "aligned")
     return lambda m: None
 
 

@@ -5,8 +5,6 @@ most N of its groups are unfinished. The simulator assumes the worst: a copy is 
 destination is a bug, until the wait that covers it. From then on it counts as a store by that thread.
 """
 
-from dataclasses import dataclass, field
-
 import numpy as np
 
 from .access import CACHE_HINTS, load, store
@@ -16,15 +14,10 @@ from .machine import Array, Machine, simplify
 from .memory import cell_type
 
 
-@dataclass
 class Copies:
-    committed: Array = field(default_factory=lambda: np.zeros((1, 1), np.int32))  # groups, for each thread
-    in_flight: list[tuple[Array, Access]] = field(default_factory=list)  # with the group each belongs to
-
-
-def _copies(m: Machine) -> Copies:
-    copies: Copies = m.units.get(Copies) or m.units.setdefault(Copies, Copies())
-    return copies
+    def __init__(self, m: Machine) -> None:
+        self.committed: Array = np.zeros((1, 1), np.int32)  # groups, for each thread
+        self.in_flight: list[tuple[Array, Access]] = []  # with the group each belongs to
 
 
 @instruction("cp.async.ca", "cp.async.cg")
@@ -45,7 +38,7 @@ def cp_async(op: Op) -> Step:
         data = _fetch(m, source(m.registers), size, width)
         places = m.memory.locate("shared", m.active, destination(m.registers), width, "fills")
         store(m, places, data)
-        _copies(m).in_flight.append((_copies(m).committed, places[0].access._replace(verb="writes")))
+        m.unit(Copies).in_flight.append((m.unit(Copies).committed, places[0].access._replace(verb="writes")))
 
     return step
 
@@ -73,7 +66,7 @@ def _fetch(m: Machine, pointer: Pointer, size: Array, width: int) -> Array:
 @instruction("cp.async.commit_group")
 def commit_group(op: Op) -> Step:
     def step(m: Machine) -> None:
-        _copies(m).committed = simplify(_copies(m).committed + m.active)
+        m.unit(Copies).committed = simplify(m.unit(Copies).committed + m.active)
 
     return step
 
@@ -84,7 +77,7 @@ def wait_group(op: Op) -> Step:
     unfinished = int(op.operands[0], 0) if op.opcode.endswith("group") else -1
 
     def step(m: Machine) -> None:
-        copies, remaining = _copies(m), []
+        copies, remaining = m.unit(Copies), []
         for group, copy in copies.in_flight:
             covered = m.active & (group < copies.committed - unfinished)
             if (landed := copy.threads & covered).any():

@@ -24,6 +24,8 @@ def cvt(op: Op) -> Step:
     if result in ("f16x2", "bf16x2") and source == "f32":
         one = _to_float(op, result[:-2], source)
         return op.compute(lambda high, low: floats.join(one(low), one(high)), result, source, source)
+    if "e4m3x2" in (result, source):
+        return _fp8_pair(op, result, source)
     if any(type.endswith("x2") or type == "tf32" for type in (result, source)):
         raise op.unsupported("this form of")
     if result in floats.FLOATS:
@@ -47,6 +49,28 @@ def cvt_pack(op: Op) -> Step:
         return c << 16 | high << 8 | low
 
     return op.compute(function, "b32", source, source, rest)
+
+
+def _fp8_pair(op: Op, result: str, source: str) -> Step:
+    def pack(high: Array, low: Array) -> Array:
+        return floats.to_e4m3(high).astype(np.uint16) << 8 | floats.to_e4m3(low)
+
+    def unpack(pair: Array) -> Array:
+        return floats.join(
+            *(floats.narrow(floats.widen(byte, "e4m3"), "f16") for byte in (pair & 0xFF, pair >> 8))
+        )
+
+    op.require("rn")
+    if result == "f16x2":
+        return op.compute(unpack, result, source)
+    op.require("satfinite")
+    if source == "f32":
+        return op.compute(pack, result, source, source)
+    if source != "f16x2":
+        raise op.unsupported("this form of")
+    return op.compute(
+        lambda pair: pack(*(floats.widen(x, "f16") for x in floats.halves(pair)[::-1])), result, source
+    )
 
 
 def _clamp(value: Array, type: str) -> Array:

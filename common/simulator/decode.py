@@ -32,11 +32,14 @@ DTYPES: dict[str, np.dtype[Any]] = {
     **{f"s{8 * size}": np.dtype(f"i{size}") for size in (1, 2, 4, 8)},
     **dict.fromkeys(["f16", "bf16", "e4m3x2", "e5m2x2"], np.dtype("u2")),
     **dict.fromkeys(["f16x2", "bf16x2", "tf32"], np.dtype("u4")),
+    "e4m3": np.dtype("u1"),
     "f32": np.dtype("f4"),
     "f64": np.dtype("f8"),
     "pred": np.dtype(bool),
 }
-SPECIAL_REGISTER = re.compile(r"%(n?(tid|ctaid)\.[xyz]|laneid|warpid|lanemask_(eq|[lg][te])|dynamic_smem_size)")
+SPECIAL_REGISTER = re.compile(
+    r"%(n?(tid|ctaid)\.[xyz]|laneid|warpid|lanemask_(eq|[lg][te])|cluster_n?ctarank|dynamic_smem_size)"
+)
 
 
 class Op:
@@ -52,6 +55,13 @@ class Op:
         self.writes: dict[str, np.dtype[Any]] = {}
         self.last_uses: tuple[str, ...] = ()  # registers that nothing reads after this instruction
         self.gate: Gate | None = None
+        # For an instruction that waits for a signal: what its threads do first, which of them have had the
+        # signal, and what to tell the user if it never comes.
+        self.on_arrival: Step | None = None
+        self.signal: Callable[[Machine], Array] | None = None
+        self.explain: Callable[[Machine, tuple[int, int]], str] | None = None
+        self.needs_clocks = False  # races.py alone cannot judge a kernel that has it
+        self.delivers_late = False  # its results may be used only after a wait
         self.polls = False  # it can read what another thread writes during the launch
         self.shared_width = 0  # the bytes a thread may touch in shared memory
         self.flops = self.tensor_flops = 0  # for each thread
@@ -140,6 +150,12 @@ class Op:
         constant = self.constant(base, DTYPES["s64"]), offset
         return lambda registers: constant
 
+    def shared_address(self, operand: str) -> Reader:
+        """A reader for `[base+offset]` as one number."""
+        base, _, displacement = operand.strip("[]").partition("+")
+        read, offset = self.reader(base, "s32"), int(displacement or "0", 0)
+        return lambda registers: read(registers) + offset
+
     def compute(self, function: Callable[..., Array], result: str, *arguments: str) -> Step:
         """The step `operand 0 = function(operand 1, operand 2, ...)`, given the operands' types."""
         if len(self.operands) != 1 + len(arguments):
@@ -189,14 +205,12 @@ def _guarded(op: Op, step: Step, guard: str) -> Step:
     op.reads.update(op.writes)
 
     def guarded(m: Machine) -> None:
-        enabled, active, alone = predicate(m.registers), m.active, m.alone
+        enabled = predicate(m.registers)
         if enabled.all():
             step(m)
-        elif (both := active & enabled).any():
+        else:
             before = {name: m.registers[name] for name in op.writes}
-            m.active, m.alone = both, False
-            step(m)
-            m.active, m.alone = active, alone
+            m.run_only(enabled, step)
             for name, value in before.items():
                 m.registers[name] = select(enabled, m.registers[name], value)
 

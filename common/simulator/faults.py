@@ -8,6 +8,7 @@ Kind = Literal[
     "shared-memory race",
     "uninitialised read",
     "async copy in flight",
+    "wgmma in flight",
     "divergent barrier",
     "deadlock",
     "trap",

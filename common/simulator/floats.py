@@ -11,12 +11,17 @@ FLOATS = (*HALVES, "f32", "f64")
 ROUNDINGS = ("rn", "rz", "rm", "rp")  # to nearest even, to zero, to minus infinity, to plus infinity
 
 _F16_VALUES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+# e4m3 has 4 exponent and 3 fraction bits, no infinity, and one NaN of each sign after its largest value, 448.
+_E4M3_MAGNITUDES = [(code % 8 + 8 * (code >= 8)) * 2.0 ** (max(code // 8, 1) - 10) for code in range(127)]
+_E4M3_VALUES = np.outer([1, -1], [*_E4M3_MAGNITUDES, np.nan]).ravel().astype(np.float32)
 
 
 def widen(value: Array, type: str) -> Array:
     """The number that a value of `type` stands for. Exact."""
     if type == "f16":
         return _F16_VALUES.take(value, mode="wrap")
+    if type == "e4m3":
+        return _E4M3_VALUES.take(value, mode="wrap")
     if type == "bf16":
         return (value.astype(np.uint32) << 16).view(np.float32)
     return value
@@ -40,6 +45,14 @@ def narrow(exact: Array, type: str, rounding: str = "rn") -> Array:
     if type in HALVES and (invalid := np.isnan(exact)).any():
         nearest[invalid] = 0x7FFF
     return nearest
+
+
+def to_e4m3(value: Array) -> Array:
+    """Rounds to the nearest, ties to even, and clamps to 448."""
+    magnitude = np.minimum(abs(value), _E4M3_MAGNITUDES[-1])
+    exponent = np.frexp(np.maximum(magnitude, 2.0**-6))[1] - 1
+    code = 8 * (exponent + 6) + np.rint(np.ldexp(magnitude, 3 - exponent)) + 128 * np.signbit(value)
+    return np.where(np.isnan(value), 0x7F, code).astype(np.uint8)
 
 
 def flush(value: Array) -> Array:

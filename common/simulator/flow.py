@@ -40,6 +40,8 @@ class Program:
     inputs: dict[str, np.dtype[Any]]  # registers read before they are written: %tid.x and the like
     shared_grain: int  # the narrowest access to shared memory, in bytes
     polls: bool  # a loop may be waiting for another block
+    needs_clocks: bool
+    cluster: int
 
 
 @lru_cache(maxsize=256)
@@ -56,6 +58,8 @@ def load(ptx: str, name: str) -> Program:
         inputs={name: dtype for op in ops for name, dtype in op.reads.items() if name in nodes[0].live},
         shared_grain=min((op.shared_width for op in ops if op.shared_width), default=16),
         polls=any(node.polls for node in nodes),
+        needs_clocks=any(op.needs_clocks for op in ops),
+        cluster=entry.cluster,
     )
 
 
@@ -70,7 +74,7 @@ def _graph(entry: Entry, layout: Layout) -> Node:
         else:
             decode(op)
     starts = {0, end, *(i + 1 for i in targets), *(i for each in targets.values() for i in each)}
-    starts |= {i for i, op in enumerate(ops) if op.gate}
+    starts |= {i for i, op in enumerate(ops) if op.gate or op.signal}
     nodes = {i: Node(ops[min(i, end - 1)].where) for i in sorted(starts)}
 
     for (start, node), stop in zip(nodes.items(), list(nodes)[1:], strict=False):

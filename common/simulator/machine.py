@@ -8,7 +8,8 @@ blockIdx.x is [blocks, 1]. The arrays are never changed in place, so copying a r
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,9 +23,9 @@ if TYPE_CHECKING:
 Array = NDArray[Any]
 Registers = dict[str, Array]
 Dim3 = tuple[int, int, int]
+Unit = TypeVar("Unit")
 
 WARP = 32
-EVERYONE: Array = np.ones((1, 1), bool)
 
 
 class Machine:
@@ -32,21 +33,49 @@ class Machine:
 
     memory: Memory
 
-    def __init__(self, grid: Dim3, block: Dim3, block_ids: range, counts: Counts | None) -> None:
-        self.grid, self.block, self.block_ids = grid, block, block_ids
+    def __init__(self, grid: Dim3, block: Dim3, cluster: int, block_ids: range, counts: Counts | None) -> None:
+        self.grid, self.block, self.cluster, self.block_ids = grid, block, cluster, block_ids
         self.blocks = len(block_ids)
         self.threads = math.ceil(math.prod(block) / WARP) * WARP  # the last warp is padded with idle lanes
         self.thread = np.arange(self.threads)[None, :]
         self.lane = self.thread % WARP
         self.counts = counts
         self.changes = 0  # counts the writes to memory: a loop that waits for one may then go on
-        self.units: dict[type, Any] = {}  # the private state of instruction families, such as cp.async's
+        self.alive = np.tile(self.thread < math.prod(block), (self.blocks, 1))  # has not exited
+        self._units: dict[object, Any] = {}
 
         # The threads that execute the current instruction, their registers, and the instruction's line.
         self.active = simplify(self.thread < math.prod(block))
         self.registers: Registers = {}
         self.where = Location("<ptx>", 0)
         self.alone = True  # every thread that has not exited is active
+        self.undelivered: dict[str, int] = {}  # their registers that a wgmma has yet to write
+
+    def unit(self, kind: Callable[[Machine], Unit]) -> Unit:
+        """The private state of a family of instructions, made on first use."""
+        if kind not in self._units:
+            self._units[kind] = kind(self)
+        return cast(Unit, self._units[kind])
+
+    def run_only(self, enabled: Array, step: Callable[[Machine], None]) -> None:
+        """Runs `step` for those of the active threads that are `enabled`."""
+        active, alone = self.active, self.alone
+        if (both := active & enabled).any():
+            self.active, self.alone = both, False
+            step(self)
+            self.active, self.alone = active, alone
+
+    def runs(self, *values: Array) -> Iterator[tuple[Any, ...]]:
+        """Cuts the active threads into runs of one block that agree on `values`.
+
+        Yields each run's threads (numbered through the batch), its block, and its values as Python integers.
+        """
+        block = np.arange(self.blocks)[:, None]
+        threads, *columns = compress(self.active, block * self.threads + self.thread, block, *values)
+        table = np.array(columns, np.int64)
+        starts = [0, *(np.flatnonzero((table[:, 1:] != table[:, :-1]).any(axis=0)) + 1).tolist()]
+        for start, end, row in zip(starts, [*starts[1:], None], table[:, starts].T.tolist()):
+            yield threads[start:end], *row
 
     def special_register(self, name: str) -> Array:
         """The value of %tid.x and its relatives."""
@@ -69,6 +98,8 @@ class Machine:
                 "lanemask_le": 2 * bit - 1,
                 "lanemask_gt": ~(2 * bit - 1),
                 "lanemask_ge": ~(bit - 1),
+                "cluster_ctarank": np.arange(self.blocks)[:, None] % self.cluster,
+                "cluster_nctarank": self.cluster,
                 "dynamic_smem_size": self.memory.shared.dynamic_bytes,
             }[stem]
         return simplify(np.atleast_2d(value).astype(np.uint32))

@@ -31,11 +31,26 @@ class Buffer:
     data: Array
 
 
+@dataclass
+class TensorMap:
+    """The argument for a TMA descriptor. Dimensions go innermost first, and a box's rows are 128 bytes."""
+
+    memory: Buffer
+    element_bytes: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes, of all dimensions but the innermost
+    box: tuple[int, ...]
+
+
+Argument = Buffer | TensorMap | bytes
+
+
 class Region(NamedTuple):
     name: str
     data: Array
     base: int  # the simulated address of data[0]
     space: str
+    tensor_map: TensorMap | None = None
 
 
 NOWHERE = Region("", np.zeros(0, np.uint8), 0, "global")
@@ -92,13 +107,18 @@ class Layout:
     def shared_size(self, dynamic_bytes: int) -> int:
         return _round_up(self.dynamic_start + dynamic_bytes, SHARED_GAP)
 
-    def bind(self, args: Sequence[Buffer | bytes]) -> dict[int, Region]:
+    def bind(self, args: Sequence[Argument]) -> dict[int, Region]:
         """The regions of one launch, by window: the kernel's own, its parameters and its buffers."""
         if len(args) != len(self.parameters):
             raise TypeError(f"args: the kernel takes {len(self.parameters)} arguments, not {len(args)}")
         regions = dict(self.regions)
         for i, (parameter, arg) in enumerate(zip(self.parameters, args, strict=True)):
-            if isinstance(arg, Buffer):
+            tensor_map = arg if isinstance(arg, TensorMap) else None
+            if isinstance(arg, TensorMap):
+                if arg.box[0] * arg.element_bytes != 128:
+                    raise ValueError(f"args[{i}]: give the box of {arg.memory.name} rows of 128 bytes")
+                arg = bytes(128)
+            elif isinstance(arg, Buffer):
                 if arg.data.dtype != np.uint8 or arg.data.ndim != 1 or not arg.data.flags.c_contiguous:
                     raise TypeError(f"args[{i}]: pass the data of {arg.name} as a contiguous 1-D uint8 array")
                 window = FIRST_BUFFER_WINDOW + len(regions)
@@ -108,7 +128,9 @@ class Layout:
             if len(arg) != parameter.size:
                 raise TypeError(f"args[{i}]: the kernel takes {parameter.size} bytes here, not {len(arg)}")
             window = self.addresses[parameter.name] >> WINDOW_BITS
-            regions[window] = regions[window]._replace(data=np.frombuffer(bytearray(arg), np.uint8))
+            regions[window] = regions[window]._replace(
+                data=np.frombuffer(bytearray(arg), np.uint8), tensor_map=tensor_map
+            )
         return regions
 
 
@@ -151,6 +173,15 @@ class Memory:
         if (pattern.bits | low) % width:
             self.check_alignment(space, threads, access.address, width, verb)
         return [place(access)]
+
+    def locate_chunks(self, verb: str, thread: Any, block: Any, addresses: Array, agent: Any) -> Array:
+        """Checks accesses by TMA or wgmma, and returns their indices in 16-byte chunks of `shared_data`.
+
+        Each is a row of `addresses`, ordered by a `thread` and made by an `agent` in the memory of a `block`.
+        """
+        thread, block, agent = (np.reshape(value, (-1, 1)) for value in (thread, block, agent))
+        self.shared.check_chunks(verb, thread, block, addresses, agent)
+        return (addresses + block * self.shared_size) // 16
 
     def _pattern(self, register: Array, threads: Array) -> Pattern:
         """Arrays never change and a pattern keeps its two alive, so their identities make a safe key."""

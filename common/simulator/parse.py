@@ -48,6 +48,7 @@ class Entry:
     name: str
     variables: list[Variable]  # the parameters in order, then every other variable the kernel mentions
     instructions: list[Instruction]
+    cluster: int  # blocks
 
 
 COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', re.S)
@@ -74,7 +75,10 @@ def parse(ptx: str, entry: str) -> Entry:
     mentioned = set(re.findall(r"[\w$]+", " ".join(body)))
     others = {match[5]: match for match in VARIABLE.finditer(ptx) if match[1] != "param"}
     variables += [_variable(match) for name, match in others.items() if name in mentioned]
-    return Entry(entry, variables, _instructions(body, files))
+    cluster = re.search(r"\.reqnctapercluster\s+(\d+)([\s,\d]*)", header[0])
+    if cluster and set(re.findall(r"\d+", cluster[2])) - {"1"}:
+        raise UnsupportedInstruction("the simulator knows only clusters along x, not `.reqnctapercluster` y or z")
+    return Entry(entry, variables, _instructions(body, files), int(cluster[1]) if cluster else 1)
 
 
 def literal(text: str) -> int | float | None:

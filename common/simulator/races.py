@@ -12,7 +12,8 @@ import re
 import numpy as np
 
 from .addresses import Access
-from .faults import Kind
+from .clocks import Clocks, Touches
+from .faults import KernelFault, Kind
 from .machine import WARP, Array, Machine, compress, first, value_of
 
 READY, UNWRITTEN, IN_FLIGHT, UNOWNED = range(4)  # the state of a cell
@@ -39,6 +40,8 @@ class History:
 
 
 class SharedChecker:
+    clocks: Clocks  # only after start_clocks()
+
     def __init__(
         self, m: Machine, arrays: list[tuple[str, int, int]], size: int, dynamic_bytes: int, grain: int
     ) -> None:
@@ -53,6 +56,13 @@ class SharedChecker:
         # For each thread: the time of its last __syncthreads(), and of its last barrier of either kind.
         self.block_synced: Array = np.zeros(m.threads, np.int32)
         self.warp_synced: Array = np.zeros(m.threads, np.int32)
+        self.clocked = False
+
+    def start_clocks(self) -> None:
+        """From now on clocks.py judges accesses by different warps, and this file those within a warp."""
+        self._track(np.arange(self.m.blocks))
+        self.clocks = Clocks(self.m, self.cells, lambda cell: self.describe(cell % self.cells * self.grain))
+        self.clocked = True
 
     def check(self, access: Access) -> None:
         """Raises if the access is a bug, and remembers it."""
@@ -62,7 +72,24 @@ class SharedChecker:
         for verb in CONFLICTS[access.verb]:
             if self.histories[verb].overlaps(access):
                 self._check_order(access, verb)
+        if self.clocked:
+            self.clocks.check(self._by_warps(access), access.verb)
         self.record(access)
+
+    def check_chunks(self, verb: str, thread: Array, block: Array, addresses: Array, agent: Array) -> None:
+        """As `check`, for the 16-byte chunks that TMA or wgmma touches: see Memory.locate_chunks."""
+        cell = (addresses[:, :, None] // self.grain + np.arange(16 // self.grain)).reshape(len(addresses), -1)
+        outside = (cell < 0) | (cell >= self.cells)
+        state = np.where(outside, UNOWNED, self.state.take(cell + block * self.cells, mode="clip"))
+        if (bad := state > (UNWRITTEN if verb == "writes" else READY)).any():
+            row, _ = at = first(bad)
+            culprit = divmod(int(thread[row, 0]), self.m.threads)
+            raise self._bad_state(state[at], culprit, f"{verb} 16 bytes", int(cell[at]) * self.grain)
+        touches = Touches(cell + block * self.cells, thread, agent)
+        self.clocks.check(touches, verb)
+        self.clocks.record(touches, verb)
+        if verb == "writes":
+            self.state[touches.cell] = READY
 
     def record(self, access: Access) -> None:
         self._track(access.threads)
@@ -73,9 +100,13 @@ class SharedChecker:
             history.backlog.append((len(self.lines), access))
             history.spans.add((access.low, access.high))
             self.lines.append(access.where)
+        if self.clocked:
+            self.clocks.record(self._by_warps(access), access.verb)
 
     def sync_block(self) -> None:
         """The active threads have passed __syncthreads()."""
+        if self.clocked:
+            self.clocks.sync_block()
         if self.m.alone:
             for history in self.histories.values():
                 history.backlog.clear()
@@ -124,6 +155,10 @@ class SharedChecker:
         thread, number = thread.astype(np.int32), row * self.m.threads + thread
         return (cell, thread, number) if span == 1 else (cell, np.tile(thread, span), np.tile(number, span))
 
+    def _by_warps(self, access: Access) -> Touches:
+        cell, thread, number = self._touches(access)
+        return Touches(cell[:, None], number[:, None], thread[:, None] // WARP)
+
     def _check_state(self, access: Access) -> None:
         states, index = self._states(access)
         state = states.take(index, axis=0)
@@ -133,6 +168,10 @@ class SharedChecker:
         if not (bad := access.threads & (state.max(axis=2) > allowed)).any():
             return
         culprit = first(bad)
+        worst, address = value_of(state, culprit).max(), int(value_of(access.address, culprit))
+        raise self._bad_state(worst, culprit, f"{access.verb} {access.width} bytes", address)
+
+    def _bad_state(self, state: int, culprit: tuple[int, int], action: str, address: int) -> KernelFault:
         problems: dict[int, tuple[Kind, str]] = {
             UNWRITTEN: (
                 "uninitialised read",
@@ -146,9 +185,8 @@ class SharedChecker:
             ),
             UNOWNED: ("out of bounds", "Check the index and the array's size."),
         }
-        kind, advice = problems[int(value_of(state, culprit).max())]
-        place = self.describe(int(value_of(access.address, culprit)))
-        raise self.m.fault(kind, culprit, f"it {access.verb} {access.width} bytes at {place}. {advice}")
+        kind, advice = problems[state]
+        return self.m.fault(kind, culprit, f"it {action} at {self.describe(address)}. {advice}")
 
     def _unordered(self, history: History, cell: Array, thread: Array, number: Array) -> Array:
         """Whether no barrier separates each touch from the earlier ones of its cell in `history`."""
@@ -181,6 +219,8 @@ class SharedChecker:
             return
         # 0: the thread itself; below 32: a lane of its warp. The farthest pair is the one to report.
         distance = racing * ((history.lowest[cell] ^ thread) | (history.highest[cell] ^ thread))
+        if self.clocked:
+            distance *= distance < WARP
         if distance.any():
             i = (distance >= min(distance.max(), WARP)).argmax()
             ends = int(history.lowest[cell[i]]), int(history.highest[cell[i]])

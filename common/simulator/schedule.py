@@ -7,28 +7,28 @@ groups that meet are joined.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 
 import numpy as np
 
 from .counters import current_counts
+from .decode import Op
 from .faults import KernelFault
 from .flow import Node, Program, load
 from .machine import Array, Dim3, Machine, Registers, first, select, simplify
-from .memory import Buffer, Memory
+from .memory import Argument, Memory
+from .wgmma import track_undelivered
 
 # A batch is large enough to hide the cost of a NumPy call, and small enough to stay in the CPU's cache.
 BATCH_THREADS = 1 << 15
 BATCH_SHARED_BYTES = 1 << 23
 
 
-def launch(
-    ptx: str, entry: str, grid: Dim3, block: Dim3, args: Sequence[Buffer | bytes], shared_bytes: int = 0
-) -> None:
+def launch(ptx: str, entry: str, grid: Dim3, block: Dim3, args: Sequence[Argument], shared_bytes: int = 0) -> None:
     """Runs the kernel `entry` to completion. Raises KernelFault at the first bug it meets.
 
-    An argument is a Buffer for a pointer, or the packed bytes of anything passed by value.
+    An argument is a Buffer for a pointer, a TensorMap, or the packed bytes of anything passed by value.
     """
     if min(grid) < 1 or grid[0] >= 2**31 or max(grid[1:]) > 65535:
         raise ValueError(f"grid: {grid} cannot be launched; use sizes from 1 up to (2**31 - 1, 65535, 65535)")
@@ -37,15 +37,21 @@ def launch(
     if shared_bytes < 0:
         raise ValueError(f"shared_bytes: {shared_bytes} is negative; pass 0 for no dynamic shared memory")
     program = load(ptx, entry)
+    if grid[0] % program.cluster:
+        raise ValueError(
+            f"grid: {grid} cannot be launched; x must be a multiple of the cluster's {program.cluster}"
+        )
     regions = program.layout.bind(args)
     blocks = range(math.prod(grid))
     fits = min(BATCH_THREADS // math.prod(block), BATCH_SHARED_BYTES // program.layout.shared_size(shared_bytes))
     batches = 1 if program.polls else math.ceil(len(blocks) / max(fits, 1))
-    size = math.ceil(len(blocks) / batches)
+    size = math.ceil(len(blocks) / batches / program.cluster) * program.cluster
     with np.errstate(all="ignore"):  # overflow and NaN are ordinary results on a GPU
         for start in blocks[::size]:
-            m = Machine(grid, block, blocks[start : start + size], current_counts())
+            m = Machine(grid, block, program.cluster, blocks[start : start + size], current_counts())
             m.memory = Memory(m, program.layout, regions, shared_bytes, program.shared_grain)
+            if program.needs_clocks:
+                m.memory.shared.start_clocks()
             Scheduler(m, program).run()
 
 
@@ -53,6 +59,8 @@ def launch(
 class Group:
     threads: Array
     registers: Registers  # meaningful for the threads in the group only
+    undelivered: dict[str, int] = field(default_factory=dict)  # see Machine
+    held_at: int = -1  # m.changes when it last found that its signal had not come
 
 
 class Scheduler:
@@ -83,15 +91,26 @@ class Scheduler:
         group = self.waiting[node]
         if node.closes_loop and self.spins(node, group):
             return None
-        if len(self.waiting) > 1 and node.ops and (gate := node.ops[0].gate):
-            self.m.active, self.m.registers = group.threads, group.registers
-            ready = gate(self.m, self.elsewhere(node))
-            if (held := group.threads & ~ready).any():
-                if not (going := group.threads & ready).any():
-                    return None
-                self.waiting[node] = Group(simplify(held), dict(group.registers))
-                return Group(simplify(going), group.registers)
-        return self.waiting.pop(node)
+        op = node.ops[0] if node.ops else None
+        if op and op.signal:
+            if group.held_at == self.m.changes:
+                return None
+            ready = op.signal(self.enter(group, op))
+        elif op and op.gate and len(self.waiting) > 1:
+            ready = op.gate(self.enter(group, op), self.elsewhere(node))
+        else:
+            return self.waiting.pop(node)
+        if not (held := group.threads & ~ready).any():
+            return self.waiting.pop(node)
+        group.held_at = self.m.changes
+        if not (going := group.threads & ready).any():
+            return None
+        group.threads = simplify(held)
+        return Group(simplify(going), dict(group.registers), dict(group.undelivered))
+
+    def enter(self, group: Group, op: Op) -> Machine:
+        self.m.active, self.m.registers, self.m.where = group.threads, group.registers, op.where
+        return self.m
 
     def elsewhere(self, node: Node) -> Array:
         """The threads that have not exited and are not at `node`."""
@@ -109,8 +128,11 @@ class Scheduler:
     def execute(self, node: Node, group: Group) -> None:
         m, registers = self.m, group.registers
         m.active, m.registers, m.alone = group.threads, registers, not self.waiting
+        m.undelivered = group.undelivered
         for op in node.ops:
             m.where = op.where
+            if m.undelivered or op.delivers_late:
+                track_undelivered(m, op)
             op.step(m)
             for name in op.last_uses:
                 del registers[name]
@@ -129,22 +151,35 @@ class Scheduler:
             kept = dict(registers) if len(ways) > 1 else registers
             for name in node.dropped[way]:
                 del kept[name]
-            self.arrive(node.successors[way], Group(threads, kept))
+            self.arrive(node.successors[way], Group(threads, kept, dict(m.undelivered)))
 
     def arrive(self, node: Node, group: Group) -> None:
         if not node.successors:
-            return  # the threads have exited
+            self.m.alive &= ~group.threads
+            self.m.changes += 1
+            return
+        if node.ops and (on_arrival := node.ops[0].on_arrival):
+            on_arrival(self.enter(group, node.ops[0]))
         if other := self.waiting.get(node):
             for name, value in other.registers.items():
                 if value is not group.registers[name]:
                     group.registers[name] = select(other.threads, value, group.registers[name])
             group.threads = simplify(group.threads | other.threads)
+            both = group.undelivered.keys() & other.undelivered.keys()
+            group.undelivered = {name: max(group.undelivered[name], other.undelivered[name]) for name in both}
         self.waiting[node] = group
 
     def stuck(self) -> KernelFault:
         """Explains why no thread can go on."""
         nodes = sorted(self.waiting, key=lambda node: (not node.closes_loop, node.rank))
         node, m = nodes[0], self.m
+        if signalled := [(at, explain) for at in nodes if at.ops and (explain := at.ops[0].explain)]:
+            node, explain = max(signalled, key=lambda pair: pair[0].ops[0].opcode.startswith("mbarrier"))
+            culprit = first(self.waiting[node].threads)
+            explanation = explain(self.enter(self.waiting[node], node.ops[0]), culprit)
+            others = ", ".join(dict.fromkeys(str(at.where) for at in nodes if at is not node))
+            rest = f"The other threads are stuck too, at {others}." if others else "No other thread can run."
+            return m.fault("deadlock", culprit, f"{explanation} {rest}")
         m.where, culprit = node.where, first(self.waiting[node].threads)
         if node.closes_loop:
             return m.fault(

@@ -118,7 +118,7 @@ def mma(op: Op) -> Step:
     op.require("row")
     op.require("col")
     sum_type = op.require("f32", "s32")
-    inputs = ("f16", "bf16") if sum_type == "f32" else ("s8", "u8")
+    inputs = ("f16", "bf16", "e4m3") if sum_type == "f32" else ("s8", "u8")
     a_type, b_type = op.require(*inputs), op.require(*inputs)
     op.require(sum_type)
     clamps = op.take("satfinite")
@@ -131,8 +131,8 @@ def mma(op: Op) -> Step:
 
     def step(m: Machine) -> None:
         require_whole_warps(m)
-        a = _matrix(m, [read(m.registers) for read in a_registers], a_type, rows)
-        b = _matrix(m, [read(m.registers) for read in b_registers], b_type, columns).mT
+        a = as_matrix(m, [read(m.registers) for read in a_registers], a_type, rows)
+        b = as_matrix(m, [read(m.registers) for read in b_registers], b_type, columns).mT
         product = (a @ b).astype(DTYPES[sum_type], copy=False)  # fp32 holds 32 products of bytes exactly
         sums = [read(m.registers) for read in c_registers]
         for i, (write, c) in enumerate(zip(d_registers, sums, strict=True)):
@@ -143,7 +143,7 @@ def mma(op: Op) -> Step:
     return step
 
 
-def _matrix(m: Machine, registers: list[Array], type: str, rows: int) -> Array:
+def as_matrix(m: Machine, registers: list[Array], type: str, rows: int) -> Array:
     """Lays tiles out down the rows and then along K, as fp32 [blocks, warps, rows, K]."""
     tiles = [as_tile(m, register, type) for register in registers]
     down, width = rows // 8, tiles[0].shape[3]

@@ -1,4 +1,4 @@
-"""Instructions that threads execute together: barriers, shuffles, votes and reductions."""
+"""Instructions that the lanes of a warp execute together: __syncwarp(), shuffles, votes and reductions."""
 
 import numpy as np
 
@@ -26,28 +26,6 @@ def require_whole_warps(m: Machine) -> None:
     if m.active.shape[1] > 1 and (short := m.active & (ballot(m, ~m.active) != 0)).any():
         explanation = "this instruction needs all 32 lanes of the warp, and some have exited or skip it."
         raise m.fault("divergent barrier", first(short), explanation)
-
-
-@instruction("bar", "barrier")
-def barrier(op: Op) -> Step:
-    """__syncthreads(), and __syncthreads_count, _and and _or, which also combine a predicate."""
-    op.ignore("cta", "aligned")
-    reduces = op.require("sync", "red") == "red"
-    if len(op.operands) != (3 if reduces else 1):
-        raise op.unsupported("a thread count on")
-    op.gate = lambda m, elsewhere: ~elsewhere.max(axis=1, keepdims=True)
-    if not reduces:
-        return lambda m: m.memory.shared.sync_block()
-    mode = op.require("popc", "and", "or")
-    write, predicate = op.writer(op.operands[0], op.type()), op.reader(op.operands[2], "pred")
-
-    def step(m: Machine) -> None:
-        m.memory.shared.sync_block()
-        votes = m.active & (~predicate(m.registers) if mode == "and" else predicate(m.registers))
-        count = np.broadcast_to(votes, (len(votes), m.threads)).sum(axis=1, keepdims=True, dtype=np.uint32)
-        write(m.registers, {"popc": count, "and": count == 0, "or": count > 0}[mode])
-
-    return step
 
 
 @instruction("bar.warp.sync")
@@ -94,6 +72,22 @@ def _from_thread(value: Array, thread: Array) -> Array:
 def activemask(op: Op) -> Step:
     write = op.writer(op.operands[0], op.require("b32"))
     return lambda m: write(m.registers, ballot(m, m.active))
+
+
+@instruction("elect.sync")
+def elect(op: Op) -> Step:
+    """Picks the lowest member lane. Gives its number to all, and a predicate that is true in it alone."""
+    number, chosen = op.operands[0].split("|")
+    write_number, write_chosen = op.writer(number, "u32"), op.writer(chosen, "pred")
+    members = wait_for_lanes(op, op.operands[1])
+
+    def step(m: Machine) -> None:
+        voters = ballot(m, m.active) & members(m.registers)
+        lowest = np.bitwise_count(~voters & voters - 1).astype(np.uint32)
+        write_number(m.registers, lowest)
+        write_chosen(m.registers, lowest == m.lane)
+
+    return step
 
 
 @instruction("vote.sync")
