@@ -110,14 +110,14 @@ class Clocks:
         cell, warp = touches.cell, touches.thread // WARP
         self.known[warp, self.own[warp]] = self.now
         first_column = warp * self.known.shape[1] + self.column(cell[..., :1] // self.cells, 0)
-        writer, written = self.writer.take(cell), self.write_time.take(cell)
-        if (racing := written > self.known.take(first_column + writer)).any():
-            self._report(touches, verb, racing, writer, written, "wrote")
         if verb in ("writes", "fills"):
             for agent, times in self.read_time.items():
                 if (racing := times.take(cell) > self.known.take(first_column + agent)).any():
                     self._report(touches, verb, racing, np.array(agent), times[cell], "read")
-        elif touches.agent.min() >= WGMMA and (by_thread := writer < WGMMA).any():
+        writer, written = self.writer.take(cell), self.write_time.take(cell)
+        if (racing := written > self.known.take(first_column + writer)).any():
+            self._report(touches, verb, racing, writer, written, "wrote")
+        if verb == "reads" and touches.agent.min() >= WGMMA and (by_thread := writer < WGMMA).any():
             writing_warp = cell // self.cells * self.warps + writer * by_thread
             unfenced = by_thread & (written > np.maximum(self.fenced[writing_warp], self.fenced[warp]))
             if unfenced.any():

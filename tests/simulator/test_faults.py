@@ -1,16 +1,16 @@
 """Each kind of bug is found, and named well: in mutants of a real recipe, and in the smallest kernels."""
 
-import importlib.util
 import re
 
 from kernel_cookbook.bench import Case
 from kernel_cookbook.cards import simulating
 from kernel_cookbook.kernel import Kernel
-from kernel_cookbook.loader import find_recipe, load_recipe
+from kernel_cookbook.loader import load_recipe
 from kernel_cookbook.simulator import KernelFault
 
 import pytest
 import torch
+from simulator.mutants import assert_mutant_stops
 
 CPU = torch.device("cpu")
 CASE = Case(torch.float16, B=1, H=1, N=70, d=64, Nk=150)
@@ -80,21 +80,8 @@ MUTANTS = {
 @pytest.mark.recipe("01")
 @pytest.mark.parametrize("name", MUTANTS)
 def test_a_mutated_recipe_stops_at_the_right_line(name, tmp_path):
-    kind, rung, (old, new), blamed = MUTANTS[name]
-    source = find_recipe("01").read_text()
-    assert source.count(old) == 1
-    path = tmp_path / "mutant.py"
-    path.write_text(source.replace(old, new))
-    spec = importlib.util.spec_from_file_location("mutant", path)
-    mutant = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(mutant)
-
-    with pytest.raises(KernelFault) as caught:
-        run_rung(mutant, rung)
-    fault = caught.value
-    assert (fault.kind, fault.file) == (kind, path.as_posix())
-    assert blamed in path.read_text().splitlines()[fault.line - 1]
-    assert re.match(rf".*mutant\.py:\d+: {kind} in block \(\d+, 0, 0\), thread \(\d+, 0, 0\): \w", str(fault))
+    kind, rung, edit, blamed = MUTANTS[name]
+    assert_mutant_stops("01", edit, lambda mutant: run_rung(mutant, rung), tmp_path, kind, blamed)
 
 
 @pytest.mark.recipe("01")
