@@ -3,7 +3,7 @@
 Problem   Draw one id from each row of logits x [B, V] (fp32, fp16 or bf16), with odds exp(x_i / t) at temperature
           t. Top-k keeps the k best tokens. Top-p then keeps the fewest best ones that hold a share p of the mass.
 Cost      The row is 4 V bytes, and one read of it could do. The textbook way sorts it, takes a softmax and a
-          prefix sum, masks and draws: some twenty launches, most of them to order tokens that are never drawn.
+          prefix sum, masks and draws: a long chain of launches, mostly to order tokens that are never drawn.
 Idea      Add random noise g_i = -log(-log(u_i)) to each x_i / t, and the largest sum falls on token i with just
           the odds wanted [1]. So a draw is a race: an argmax. A filter is a bar that a token must clear to enter.
 
@@ -514,7 +514,7 @@ pick(const T* logits, const float* temperature, const TopK* top_k, const float* 
 
 QUAD = 4
 HEAT_WARPS = 4  # in a block
-WARPS_TO_FILL_AN_SM = 32
+WARPS_TO_FILL_AN_SM = 64
 
 
 def pick(d: Draw, radix: bool = True, rejection: bool = True, split: bool = True) -> Tensor:
