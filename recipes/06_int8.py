@@ -502,11 +502,13 @@ struct Fragments {
         }
     }
 
+    // Down one column and up the next, so that each mma shares an operand with the one before.
     __device__ void multiply(int (&P)[WM / 16][WN / 8][4]) const {
 #pragma unroll
-        for (int i = 0; i < WM / 16; i++) {
+        for (int j = 0; j < WN / 8; j++) {
 #pragma unroll
-            for (int j = 0; j < WN / 8; j++) {
+            for (int down = 0; down < WM / 16; down++) {
+                int i = j % 2 ? WM / 16 - 1 - down : down;
                 mma<i8>(P[i][j], x[i], w[j / 2][j % 2 * 2], w[j / 2][j % 2 * 2 + 1]);
             }
         }
@@ -597,13 +599,17 @@ gemm_mma(const i8* x, const i8* w, const float* __restrict__ Sx, const float* __
         }
         cp_async_wait<(STAGES > 1 ? STAGES - 2 : 0)>();
         __syncthreads();  // all warps have read this stage, and the next one, if there is a ring, is whole
-        start_copy(stage, k + STAGES * BK);
         if (STAGES == 1) {
+            start_copy(stage, k + BK);
             cp_async_wait<0>();
             __syncthreads();  // the only stage is whole again
         }
-        stage = stage + 1 < STAGES ? stage + 1 : 0;
-        fragments[0].load(ring + stage * STAGE, warp_m, warp_n, 0);
+        int next = stage + 1 < STAGES ? stage + 1 : 0;
+        fragments[0].load(ring + next * STAGE, warp_m, warp_n, 0);
+        if (STAGES > 1) {
+            start_copy(stage, k + STAGES * BK);
+        }
+        stage = next;
         fragments[1].multiply(P);
     }
     cp_async_wait<0>();
