@@ -10,15 +10,13 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import torch
 
+from . import gpu
 from .cards import Card, card_of
 from .compiler import Binary, compile_cuda
-from .environment import load_cupy
 from .signature import C_TYPES, Argument, Signature, read_signature
 from .tensor_map import TensorMap
 
@@ -56,10 +54,18 @@ class Kernel(Snippet):
         KERNEL(grid, block, (x, y, n), shared=bytes_of_dynamic_shared_memory, T=x.dtype, TILE=64)
 
     The other keywords act as -D options, and each combination is compiled once. An empty grid launches nothing.
+    `early=True` lets it start before the kernel ahead of it has ended: see wait_for_earlier_kernels in prelude.cuh.
     """
 
     def __call__(
-        self, grid: Dim, block: Dim, arguments: Sequence[object], /, shared: int = 0, **defines: Define
+        self,
+        grid: Dim,
+        block: Dim,
+        arguments: Sequence[object],
+        /,
+        shared: int = 0,
+        early: bool = False,
+        **defines: Define,
     ) -> None:
         variant = _variant(self, **defines)
         converted = variant.signature.convert(arguments)
@@ -67,14 +73,14 @@ class Kernel(Snippet):
         if len(devices) != 1:
             raise ValueError(f"kernel {variant.name} needs tensors on one device, not {len(devices)}")
         device = devices.pop()
-        launch = Launch(variant, card_of(device), _dim3(grid), _dim3(block), shared)
+        launch = Launch(variant, card_of(device), _dim3(grid), _dim3(block), shared, early)
         if 0 in launch.grid:
             return
         launch.check_dimensions()
         if (planned := _planned.get()) is not None:
             planned.append(launch)
         elif device.type == "cuda":
-            _launch_on_gpu(launch, converted, device.index)
+            gpu.launch(launch, converted, device.index)
         else:
             _launch_on_simulator(launch, converted)
 
@@ -98,6 +104,7 @@ class Launch:
     grid: Dim3
     block: Dim3
     shared: int
+    early: bool
 
     def check_dimensions(self) -> None:
         if not all(0 < size <= limit for size, limit in zip(self.grid, MAX_GRID)):
@@ -177,34 +184,6 @@ def _compile_to_fit(variant: Variant, card: Card, dynamic_shared: int) -> Binary
             f" and the {card.name} allows {card.shared_limit}"
         )
     return binary
-
-
-@functools.cache
-def _raw_kernel(variant: Variant, card: Card, dynamic_shared: int, device_index: int) -> Any:
-    """The cupy.RawKernel, loaded on one GPU and allowed all of its shared memory (the default is 48 KB)."""
-    binary = _compile_to_fit(variant, card, dynamic_shared)
-    kernel = load_cupy().RawModule(path=str(binary.cubin)).get_function(variant.name)
-    kernel.max_dynamic_shared_size_bytes = card.shared_limit - kernel.shared_size_bytes
-    return kernel
-
-
-def _launch_on_gpu(launch: Launch, arguments: list[Argument], device_index: int) -> None:
-    if device_index != torch.cuda.current_device():
-        with torch.cuda.device(device_index):
-            return _launch_on_gpu(launch, arguments, device_index)
-    kernel = _raw_kernel(launch.variant, launch.card, launch.shared, device_index)
-    # On torch's current stream: that orders the kernel with torch's own work, and lets a graph capture it.
-    stream = SimpleNamespace(ptr=torch._C._cuda_getCurrentRawStream(device_index))
-    values = tuple(map(_for_cupy, arguments))
-    kernel(launch.grid, launch.block, values, shared_mem=launch.shared, stream=stream)
-
-
-def _for_cupy(argument: Argument) -> object:
-    if isinstance(argument, TensorMap):
-        argument = argument.encode()
-    if isinstance(argument, bytes):
-        return np.frombuffer(argument, f"V{len(argument)}")  # CuPy passes a one-element array by value
-    return 0 if argument is None else argument.data_ptr()
 
 
 def _launch_on_simulator(launch: Launch, arguments: list[Argument]) -> None:

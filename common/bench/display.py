@@ -109,7 +109,7 @@ def _figures(table: Table, row: Row) -> list[str]:
     if counts := row.counts:
         traffic = [format_bytes(counts["global_read"]), format_bytes(counts["global_written"])]
         sectors, conflicts = counts["sectors_per_request"], counts["bank_conflicts"]
-        return [*traffic, f"{sectors:.1f}", f"{conflicts:,}", f"{counts['tensor_share']:.0%}"]
+        return [*traffic, f"{sectors:.1f}" if sectors else "-", f"{conflicts:,}", f"{counts['tensor_share']:.0%}"]
     if row.microseconds is None:
         return []
     ratio = table.ratio(row)

@@ -43,8 +43,13 @@ __device__ inline int cluster_rank() {
     return rank;
 }
 
+// Waits for all threads of the cluster. Of what they wrote before it, only Mbarrier inits are sure to be visible
+// after it: ordering all of memory would make it several times slower.
 __device__ inline void cluster_sync() {
-    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+    asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;"
+                 :
+                 :
+                 : "memory");
 }
 
 // ---- mbarrier: a barrier in shared memory, on which arriving and waiting are separate acts
@@ -161,6 +166,12 @@ __device__ inline void tma_store_commit() {
 template <int IN_FLIGHT>
 __device__ inline void tma_store_wait() {
     asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(IN_FLIGHT) : "memory");
+}
+
+// The products of two pairs of bfloat16, each rounded once.
+__device__ inline u32 multiply_bfloat16_pairs(u32 a, u32 b) {
+    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
 }
 
 // The reverse of ldmatrix: r[i] is block i, and lanes 8i to 8i + 7 pass the addresses of its rows.

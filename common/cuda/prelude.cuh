@@ -44,6 +44,21 @@ __device__ inline float fast_exp2(float x) {
     return y;
 }
 
+// Programmatic dependent launch, from sm_90 on. A kernel launched with `early=True` may start once every block of
+// the kernel before it has called let_later_kernels_start, or ended. It must call wait_for_earlier_kernels before it
+// writes global memory, or reads any that they may write.
+__device__ inline void let_later_kernels_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+__device__ inline void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // The two 16-bit floats are storage formats only: half(x) rounds to nearest, and reading one gives a float.
 //   half      1 sign, 5 exponent, 10 fraction bits; largest value 65504
 //   bfloat16  1 sign, 8 exponent,  7 fraction bits; the top half of a float
