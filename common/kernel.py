@@ -54,7 +54,7 @@ class Kernel(Snippet):
         KERNEL(grid, block, (x, y, n), shared=bytes_of_dynamic_shared_memory, T=x.dtype, TILE=64)
 
     The other keywords act as -D options, and each combination is compiled once. An empty grid launches nothing.
-    `early=True` lets it start before the kernel ahead of it has ended: see wait_for_earlier_kernels in prelude.cuh.
+    `early=True` lets it start before the kernel ahead of it ends: see wait_for_earlier_kernels in prelude.cuh.
     """
 
     def __call__(
