@@ -40,7 +40,7 @@ Try       1. Delete the barrier in rung 3 that follows the loads, and run with -
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Unsupported, Work, close_to, main
 from kernel_cookbook.cards import card_of
@@ -575,7 +575,7 @@ __device__ void softmax_step(float (&S)[SLICES][Bc / 8][4], float (&O)[SLICES][D
 #pragma unroll
     for (int x = 0; x < Bc / 4; x++) {
         float& P = value_of(S, r, x);
-        P = FUSED ? fast_exp2(P * scale_log2 - shift * scale_log2) : fast_exp2((P - shift) * scale_log2);
+        P = fast_exp2((P - shift) * scale_log2);
         l += P;
     }
 #pragma unroll
@@ -669,9 +669,6 @@ flash_mma(const T* q, const T* k, const T* v, const i64* kv_start, const i64* kv
 TENSOR_CORE_TILES = {64: (128, 64, 4), 128: (128, 64, 4)}
 
 
-KNOBS = dict(FUSED=0)
-
-
 def why_not_tensor_cores(a: Attention) -> str | None:
     if not card_of(a.q.device).has_tensor_cores(a.q.dtype):
         return f"no tensor cores for {a.q.dtype} here"
@@ -701,7 +698,6 @@ def flash_mma(a: Attention, swizzled: bool = True, pipelined: bool = True) -> Te
         WARPS=warps,
         SWIZZLED=swizzled,
         PIPELINED=pipelined,
-        **KNOBS,
     )
     return out
 
@@ -709,7 +705,7 @@ def flash_mma(a: Attention, swizzled: bool = True, pipelined: bool = True) -> Te
 # ---- The recipe's function ----------------------------------------------------------------------------------
 
 
-def flash_attention(
+def arrange(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -719,8 +715,8 @@ def flash_attention(
     kv_start: Tensor | None = None,
     kv_end: Tensor | None = None,
     return_lse: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
-    """kc.flash_attention: checks the arguments and calls the best rung that takes them."""
+) -> Attention:
+    """Checks the arguments of kc.flash_attention, and brings them into the form that the rungs take."""
     check_floats(q=q, k=k, v=v)
     size = check_shapes(q=(q, "B Hq Nq d"), k=(k, "B Hkv Nk d"), v=(v, "B Hkv Nk d"))
     if size["Hq"] and (size["Hkv"] == 0 or size["Hq"] % size["Hkv"]):
@@ -736,9 +732,18 @@ def flash_attention(
 
     start, end = (None if bound is None else bound.long().contiguous() for bound in (kv_start, kv_end))
     lse = empty(q.shape[:3], torch.float32, q.device) if return_lse else None
-    a = Attention(dense_rows(q), dense_rows(k), dense_rows(v), bool(causal), scale, start, end, lse)
-    out = flash_2(a) if why_not_tensor_cores(a) else flash_mma(a)
-    return out if lse is None else (out, lse)
+    return Attention(dense_rows(q), dense_rows(k), dense_rows(v), bool(causal), scale, start, end, lse)
+
+
+def best_rung(a: Attention) -> Callable[[Attention], Tensor]:
+    return flash_2 if why_not_tensor_cores(a) else flash_mma
+
+
+def flash_attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor | tuple[Tensor, Tensor]:
+    """kc.flash_attention on this recipe's rungs alone. On an H100 that function prefers recipe 11."""
+    a = arrange(q, k, v, **options)
+    out = best_rung(a)(a)
+    return out if a.lse is None else (out, a.lse)
 
 
 # ---- Peers, cases, and the run ------------------------------------------------------------------------------

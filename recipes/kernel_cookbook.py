@@ -4,9 +4,7 @@ import importlib.util
 import sys
 from pathlib import Path
 
-spec = importlib.util.spec_from_file_location(
-    __name__, Path(__file__).resolve().parents[1] / "common/__init__.py"
-)
+spec = importlib.util.spec_from_file_location(__name__, Path(__file__).resolve().parents[1] / "common/__init__.py")
 sys.modules[__name__] = importlib.util.module_from_spec(spec)
 try:
     spec.loader.exec_module(sys.modules[__name__])
