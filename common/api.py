@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 import torch
 from torch import Tensor
 
+from . import dispatch
 from .cards import card_of
 from .inputs import check_tensors
 from .loader import load_recipe
@@ -59,7 +60,7 @@ def flash_attention(
     [B, Hq, Nq] log-sum-exp that `return_lse` adds.
     """
     _admit("flash_attention", 2 * _size(k, -2), q=q, k=k, v=v)
-    return load_recipe("01").flash_attention(
+    return dispatch.flash_attention(
         q, k, v, causal=causal, scale=scale, kv_start=kv_start, kv_end=kv_end, return_lse=return_lse
     )
 
@@ -92,13 +93,13 @@ def paged_attention(
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """a [M, K] @ b [K, N]. fp32 means true fp32, never TF32."""
     _admit("matmul", _size(b, -1), a=a, b=b)
-    return load_recipe("04").matmul(a, b)
+    return dispatch.matmul(a, b)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x [..., K] @ weight [N, K]^T + bias [N], as torch.nn.functional.linear."""
     _admit("linear", _size(weight, 0), x=x, weight=weight)
-    return load_recipe("04").linear(x, weight, bias)
+    return dispatch.linear(x, weight, bias)
 
 
 def softmax(x: Tensor) -> Tensor:
@@ -113,6 +114,12 @@ def quantize_int8(x: Tensor) -> tuple[Tensor, Tensor]:
     return load_recipe("06").quantize_int8(x)
 
 
+def quantize_fp8(x: Tensor, *, scale: float | None = None) -> tuple[Tensor, Tensor]:
+    """As quantize_int8, to float8_e4m3fn. With one `scale` for all rows, values beyond 448 of it saturate."""
+    _admit("quantize_fp8", 0, x=x)
+    return load_recipe("12").quantize_fp8(x, scale=scale)
+
+
 def scaled_linear(
     x_q: Tensor,
     x_scale: Tensor,
@@ -122,9 +129,9 @@ def scaled_linear(
     *,
     out_dtype: torch.dtype = torch.float16,
 ) -> Tensor:
-    """(x_q [..., K] @ w_q [N, K]^T) * x_scale [...] * w_scale [N] + bias [N], on int8 values."""
+    """(x_q [..., K] @ w_q [N, K]^T) * x_scale [...] * w_scale [N] + bias [N], both INT8 or both FP8."""
     _admit("scaled_linear", _size(w_q, 0), x_q=x_q, w_q=w_q)
-    return load_recipe("06").scaled_linear(x_q, x_scale, w_q, w_scale, bias, out_dtype=out_dtype)
+    return dispatch.scaled_linear(x_q, x_scale, w_q, w_scale, bias, out_dtype)
 
 
 def layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, *, eps: float = 1e-5) -> Tensor:
@@ -144,7 +151,7 @@ def layer_norm_linear(
 ) -> Tensor:
     """linear(layer_norm(x, gamma, beta), weight, bias), fused where that pays."""
     _admit("layer_norm_linear", _size(weight, 0), x=x, weight=weight)
-    return load_recipe("07").layer_norm_linear(x, gamma, beta, weight, bias, eps=eps)
+    return dispatch.norm_linear(x, weight, bias, eps, gamma=gamma, beta=beta)
 
 
 def rms_norm_linear(
@@ -152,7 +159,7 @@ def rms_norm_linear(
 ) -> Tensor:
     """linear(rms_norm(x, gamma), weight, bias), fused where that pays."""
     _admit("rms_norm_linear", _size(weight, 0), x=x, weight=weight)
-    return load_recipe("07").rms_norm_linear(x, gamma, weight, bias, eps=eps)
+    return dispatch.norm_linear(x, weight, bias, eps, gamma=gamma)
 
 
 def sample(

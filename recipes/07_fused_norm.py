@@ -14,9 +14,9 @@ Idea      Read a row once and keep it on chip. To fuse, let each block of the li
                   out = ((x - mean) * scale * gamma + beta) . W + bias
 
           WHERE FUSION PAYS. It saves a launch and 2 M K numbers of traffic, once; it repeats the norm in every
-          block along N. For a row or two the launch is much of the whole time and the repeats hide behind the
-          wait for W: fusion wins. For many rows the norm is a small part beside the GEMM, and the repeats take
-          issue slots from the tensor cores: the unfused pair wins, and the recipe's functions choose it.
+          block along N. For one row (or up to three, if W is small) the launch is much of the time, and the
+          repeats hide behind the wait for W: fusion wins. For many rows the norm is a small part beside the GEMM,
+          and the repeats hold up the tensor cores: the unfused pair wins, and the recipe's functions choose it.
 Paper     [1] Ba, Kiros, Hinton 2016, Layer Normalization                  https://arxiv.org/abs/1607.06450
           [2] Zhang, Sennrich 2019, Root Mean Square Layer Normalization   https://arxiv.org/abs/1910.07467
           [3] Chan, Golub, LeVeque 1983, Algorithms for Computing the Sample Variance: Analysis and
@@ -27,19 +27,20 @@ Paper     [1] Ba, Kiros, Hinton 2016, Layer Normalization                  https
               mu, 1 / sigma   mean, scale   registers         registers         registers
               g, b            gamma, beta   global memory     global memory     global memory
 
-Borrowed  From recipe 04: the linear layer of rung 3; the loads and the last sum of its GEMV (FEW_ROWS) in rung 4;
-          the tensor-core pipeline (MMA_TILE) in rung 5.
+Borrows   From recipe 04: the linear layer of rung 3; the loads and the last sum of its GEMV (FEW_ROWS) in rung 4;
+          the tensor-core pipeline (MMA_TILE) in rung 5. From recipe 10: the GEMM of rungs 6 and 7.
 Limits    Forward only, over the last dimension, with no residual added. Squares must fit fp32, so |x| < 1e19 or so.
           A block takes a row: very narrow rows waste most of a warp, and one very wide row uses one SM. Rung 2 and
           the fused rungs need rows of whole, aligned 16-byte vectors; rungs 1 and 3 take all the rest.
+          Rung 3 is as fast as recipe 04's GEMM, which on an H100 is well behind cuBLAS: hence rungs 6 and 7.
 Try       1. In `measure`, leave the mean in: square x, and subtract mean^2 from the variance. Run with --check:
-             the case whose mean is 10000 fails.
+             the cases whose mean is 10000 fail.
           2. In `fused_few`, halve BN. Twice as many blocks repeat the norm: with --simulate, more bytes are read.
 """
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Unsupported, Work, close_to, main
 from kernel_cookbook.inputs import (
@@ -59,6 +60,8 @@ from torch import Tensor
 from torch.nn import functional
 
 gemm = load_recipe("04")
+hopper = load_recipe("10")
+Gemm: TypeAlias = Any  # gemm.Gemm, the linear layer that rungs 3 to 7 also take. Its `a` is the norm's x.
 
 
 class Norm(NamedTuple):
@@ -74,26 +77,15 @@ class Norm(NamedTuple):
         return {"T": self.x.dtype, "CENTRED": self.beta is not None}
 
 
-class Linear(NamedTuple):
-    """The further arguments of rungs 3 to 5. `weight` is any view [N, K]."""
-
-    weight: Tensor
-    bias: Tensor | None
-
-    def on(self, x: Tensor) -> Any:
-        """x W^T + bias, as the rungs of recipe 04 take it."""
-        return gemm.arrange(x, self.weight.T, self.bias, x.dtype)
-
-
 # ---- Reference: the formulas in float64 ---------------------------------------------------------------------
 
 
-def reference(n: Norm, linear: Linear | None = None) -> Tensor:
+def reference(n: Norm, g: Gemm = None) -> Tensor:
     x = n.x.double()
     x = x if n.beta is None else x - x.mean(-1, keepdim=True)
     y = x * (x.square().mean(-1, keepdim=True) + n.eps).rsqrt() * n.gamma
     y = y if n.beta is None else y.add_(n.beta)
-    return y if linear is None else gemm.reference(linear.on(y))
+    return y if g is None else gemm.reference(g._replace(a=y))
 
 
 # ---- What all rungs share: measuring a row ------------------------------------------------------------------
@@ -235,7 +227,9 @@ struct RowInRegisters {
 ON_CHIP = Kernel(
     r"""
 extern "C" __global__ void __launch_bounds__(1024)
-on_chip(const T* __restrict__ x, const T* __restrict__ gamma, const T* __restrict__ beta, T* y, i64 stride, int K, float eps) {
+on_chip(const T* __restrict__ x, const T* __restrict__ gamma, const T* __restrict__ beta, T* y, i64 stride,
+        int K, float eps) {
+    let_later_kernels_start();  // for rung 6, whose GEMM sets itself up meanwhile
     RowInRegisters row(x + blockIdx.x * stride, K);
     Statistics s = measure(row, K, eps);
 #pragma unroll
@@ -283,8 +277,8 @@ def normalise(n: Norm) -> Tensor:
 # ---- Rung 3: the norm, then the linear layer ----------------------------------------------------------------
 
 
-def unfused(n: Norm, linear: Linear) -> Tensor:
-    g = linear.on(normalise(n))
+def unfused(n: Norm, g: Gemm) -> Tensor:
+    g = g._replace(a=normalise(n))
     return gemm.best_rung(g)(g)
 
 
@@ -300,13 +294,11 @@ fused_few(const T* a, const T* gamma, const T* beta, const T* b, const T* bias, 
     __shared__ float shares[WARPS][BM][BN];
     int n = blockIdx.x * BN;
     float own_bias = bias_at(bias, p, n + threadIdx.x % BN);
-    Vec<T> W[VECTORS][BN];
+    int k = RowInRegisters::start_of(0);  // a thread holds one vector of every row
+    Vec<T> W[BN];
 #pragma unroll
-    for (int v = 0; v < VECTORS; v++) {
-#pragma unroll
-        for (int j = 0; j < BN; j++) {
-            W[v][j] = chunk_or_zeros(b, p.ldb, n + j, p.N, RowInRegisters::start_of(v), p.K);
-        }
+    for (int j = 0; j < BN; j++) {
+        W[j] = chunk_or_zeros(b, p.ldb, n + j, p.N, k, p.K);
     }
     RowInRegisters gains(gamma, p.K);
     RowInRegisters shifts(beta, CENTRED ? p.K : 0);
@@ -317,14 +309,11 @@ fused_few(const T* a, const T* gamma, const T* beta, const T* b, const T* bias, 
         Statistics s = measure(row, p.K, eps);
         float sums[BN] = {};
 #pragma unroll
-        for (int v = 0; v < VECTORS; v++) {
+        for (int e = 0; e < CHUNK; e++) {
+            float y = k < p.K ? s.normalise(row.held[0][e], gains.held[0][e], shifts.held[0][e]) : 0.0f;
 #pragma unroll
-            for (int e = 0; e < CHUNK; e++) {
-                float y = s.normalise(row.held[v][e], gains.held[v][e], shifts.held[v][e]);
-#pragma unroll
-                for (int j = 0; j < BN; j++) {
-                    sums[j] += y * W[v][j][e];
-                }
+            for (int j = 0; j < BN; j++) {
+                sums[j] += y * W[j][e];
             }
         }
 #pragma unroll
@@ -341,25 +330,23 @@ fused_few(const T* a, const T* gamma, const T* beta, const T* b, const T* bias, 
     uses=[gemm.FEW_ROWS, ROW_IN_REGISTERS],
 )
 
-FEW_ROWS, FEW_BYTES = 8, 512 * 2 * 16
+FUSED_ROWS, FUSED_BYTES = 8, 512 * 16  # with more than 512 threads, too few blocks share an SM to hide the norm
 
 
-def why_not_fused_few(n: Norm, linear: Linear) -> str | None:
-    if not 1 <= len(n.x) <= FEW_ROWS:
-        return f"takes 1 to {FEW_ROWS} rows"
-    return gemm.why_not_gemv(linear.on(n.x)) or why_not_in_registers(n.x, FEW_BYTES)
+def why_not_fused_few(n: Norm, g: Gemm) -> str | None:
+    if not 1 <= len(n.x) <= FUSED_ROWS:
+        return f"takes 1 to {FUSED_ROWS} rows"
+    return gemm.why_not_gemv(g) or why_not_in_registers(n.x, FUSED_BYTES)
 
 
-def fused_few(n: Norm, linear: Linear, BN=8, vectors=None) -> Tensor:
-    if reason := why_not_fused_few(n, linear):
+def fused_few(n: Norm, g: Gemm) -> Tensor:
+    if reason := why_not_fused_few(n, g):
         raise Unsupported(reason)
-    g = linear.on(n.x)
-    vectors = vectors or (1 if warps_to_hold(n.x, 1) <= 16 else 2)
-    (M, N, _), warps = g.sizes, warps_to_hold(n.x, vectors)
-    out = empty((M, N), n.x.dtype, n.x.device)
+    (M, N, _), BN, warps = g.sizes, 4, warps_to_hold(n.x, vectors=1)
+    out = empty((M, N), g.out_dtype, n.x.device)
     arguments = (n.x, n.gamma, n.beta, g.b, g.bias, out, gemm.problem(g), n.eps)
-    sizes = {"BM": M, "BN": BN, "WARPS": warps, "VECTORS": vectors}
-    FUSED_FEW(ceil_div(N, BN), 32 * warps, arguments, OUT=out.dtype, **sizes, **n.defines)
+    defines = {"OUT": out.dtype, "BM": M, "BN": BN, "WARPS": warps, "VECTORS": 1, **n.defines}
+    FUSED_FEW(ceil_div(N, BN), 32 * warps, arguments, **defines)
     return out
 
 
@@ -381,12 +368,12 @@ constexpr int OWN_ROWS = SlabA::COPIES;  // a thread copies a chunk of each, and
 constexpr int LANES = SlabA::CHUNKS;
 
 __device__ int own_row(int i) {
-    return threadIdx.x / LANES + i * SlabA::ROWS_AT_ONCE;
+    return SlabA::own_row() + i * SlabA::ROWS_AT_ONCE;
 }
 
 // This thread's chunk of the slab at k, or zeros past the end of the row.
 __device__ Vec<T> own_chunk(const T* row, int k, int K) {
-    k += threadIdx.x % LANES * CHUNK;
+    k += SlabA::own_column();
     return k < K ? Vec<T>::load(row + k) : Vec<T>{};
 }
 
@@ -423,7 +410,7 @@ __device__ void measure_rows(Statistics (&s)[OWN_ROWS], const T* a, const Proble
         }
     }
 #pragma unroll 4
-    for (int k = threadIdx.x % LANES * CHUNK; k < p.K; k += BK) {
+    for (int k = SlabA::own_column(); k < p.K; k += BK) {
 #pragma unroll
         for (int i = 0; i < OWN_ROWS; i++) {
             moments[i].add(Vec<T>::load(rows[i] + k));
@@ -460,13 +447,14 @@ fused_many(const T* a, const T* gamma, const T* beta, const T* b, const T* bias,
            float eps) {
     extern __shared__ __align__(128) u8 ring[];
     auto [m, n] = tile_corner<BM, BN>(p);
-    Statistics s[OWN_ROWS];
+    Statistics s[OWN_ROWS];  // with SCALE_LAST, these stay at a mean of 0 and a scale of 1
     Moments moments[OWN_ROWS];
     if (!SCALE_LAST) {
         measure_rows(s, a, p, m, eps);
     }
 
-    Vec<T> gains = own_chunk(gamma, 0, p.K);  // loaded a slab ahead. Past K they are zeros, so the padding stays zero.
+    // Loaded a slab ahead. Past K they are zeros, so the padding of the last slab stays zero.
+    Vec<T> gains = own_chunk(gamma, 0, p.K);
     Vec<T> shifts = own_chunk(beta, 0, CENTRED ? p.K : 0);
     Sums sums = {};
     multiply_tile(sums, ring, a, b, p, m, n, [&](SlabA A, int k) {
@@ -495,8 +483,7 @@ fused_many(const T* a, const T* gamma, const T* beta, const T* b, const T* bias,
 )
 
 
-def fused_many(n: Norm, linear: Linear) -> Tensor:
-    g = linear.on(n.x)
+def fused_many(n: Norm, g: Gemm) -> Tensor:
     blocks, threads, shared, defines = gemm.plan_mma(g)
     out = empty(g.sizes[:2], n.x.dtype, n.x.device)
     arguments = (n.x, n.gamma, n.beta, g.b, g.bias, out, gemm.problem(g), n.eps)
@@ -505,11 +492,29 @@ def fused_many(n: Norm, linear: Linear) -> Tensor:
     return out
 
 
+# ---- Rungs 6 and 7: the same two ways on an H100 ------------------------------------------------------------
+# Recipe 10's GEMM in place of recipe 04's, after the norm or, as an option of its kernel, with RMSNorm inside.
+
+
+def hopper_unfused(n: Norm, g: Gemm) -> Tensor:
+    if reason := hopper.why_not(g):
+        raise Unsupported(reason)
+    return hopper.fitted(g._replace(a=normalise(n)))
+
+
+def hopper_fused(n: Norm, g: Gemm) -> Tensor:
+    if n.beta is not None:
+        raise Unsupported("fuses RMSNorm only")
+    return hopper.rms_normed(g, n.gamma, n.eps)
+
+
 # ---- The recipe's functions ---------------------------------------------------------------------------------
 
 
-def best_rung(n: Norm, linear: Linear) -> Callable[[Norm, Linear], Tensor]:
-    return fused_few if len(n.x) <= 2 and not why_not_fused_few(n, linear) else unfused
+def fusion_that_pays(n: Norm, g: Gemm) -> Callable[[Norm, Gemm], Tensor] | None:
+    """Every row adds a norm to every block. Past one row, that costs less than a launch only if W is small."""
+    pays = len(n.x) == 1 or (len(n.x) <= 3 and g.b.numel() <= 2**22)
+    return fused_few if pays and not why_not_fused_few(n, g) else None
 
 
 def check_norm(x: Tensor, eps: float, **parameters: Tensor) -> Norm:
@@ -522,32 +527,22 @@ def check_norm(x: Tensor, eps: float, **parameters: Tensor) -> Norm:
     return Norm(gemm.as_rows(x), dense(parameters["gamma"]), beta, eps)
 
 
-def norm_linear(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, **parameters: Tensor) -> Tensor:
+def checked_layer(
+    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, **parameters: Tensor
+) -> tuple[Norm, Gemm]:
+    """For kc.layer_norm_linear and kc.rms_norm_linear. Where no fusion pays, they run the card's best GEMM."""
     n = check_norm(x, eps, **parameters)
     gemm.check_linear(x, weight, bias)
-    linear = Linear(weight, bias)
-    return best_rung(n, linear)(n, linear).view(*x.shape[:-1], len(weight))
+    return n, gemm.arrange(n.x, weight.T, bias, x.dtype)
 
 
 def layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, *, eps: float = 1e-5) -> Tensor:
-    """kc.layer_norm. Like the three below, it checks the arguments and calls the best rung that takes them."""
+    """kc.layer_norm. Like kc.rms_norm, it checks the arguments and calls the best rung that takes them."""
     return normalise(check_norm(x, eps, gamma=gamma, beta=beta)).view(x.shape)
 
 
 def rms_norm(x: Tensor, gamma: Tensor, *, eps: float = 1e-6) -> Tensor:
     return normalise(check_norm(x, eps, gamma=gamma)).view(x.shape)
-
-
-def layer_norm_linear(
-    x: Tensor, gamma: Tensor, beta: Tensor, weight: Tensor, bias: Tensor | None = None, *, eps: float = 1e-5
-) -> Tensor:
-    return norm_linear(x, weight, bias, eps, gamma=gamma, beta=beta)
-
-
-def rms_norm_linear(
-    x: Tensor, gamma: Tensor, weight: Tensor, bias: Tensor | None = None, *, eps: float = 1e-6
-) -> Tensor:
-    return norm_linear(x, weight, bias, eps, gamma=gamma)
 
 
 # ---- Peers, cases, and the run ------------------------------------------------------------------------------
@@ -565,10 +560,10 @@ def norm_inputs(
 
 def layer_inputs(
     dtype: torch.dtype, device: torch.device, M: int, K: int, N: int, rms: bool = False, mean: float = 0.5
-) -> tuple[Norm, Linear]:
+) -> tuple[Norm, Gemm]:
+    (n,) = norm_inputs(dtype, device, M, K, rms, mean)
     weight = torch.empty(N, K, dtype=dtype, device=device).normal_(std=max(K, 1) ** -0.5)
-    linear = Linear(weight, torch.randn(N, dtype=dtype, device=device))
-    return *norm_inputs(dtype, device, M, K, rms, mean), linear
+    return n, gemm.Gemm(n.x, weight, True, torch.randn(N, dtype=dtype, device=device), dtype)
 
 
 def torch_norm(x: Tensor, gamma: Tensor, beta: Tensor | None, eps: float) -> Tensor:
@@ -582,9 +577,9 @@ def compiled_norm() -> Callable[..., Tensor]:
     return torch.compile(torch_norm, dynamic=False)
 
 
-def torch_pair(n: Norm, linear: Linear) -> Callable[[], Tensor]:
+def torch_pair(n: Norm, g: Gemm) -> Callable[[], Tensor]:
     torch.set_float32_matmul_precision("highest")  # no TF32
-    return lambda: functional.linear(torch_norm(*n), *linear)
+    return lambda: functional.linear(torch_norm(*n), g.b, g.bias)
 
 
 NORM = Ladder(
@@ -614,15 +609,17 @@ NORM_LINEAR = Ladder(
     name="norm + linear",
     inputs=layer_inputs,
     verifier=close_to(reference),
-    work=lambda n, linear: (gemm.traffic if len(n.x) <= gemm.FEW else gemm.flops)(linear.on(n.x)),
+    work=lambda n, g: (gemm.traffic if len(n.x) <= gemm.FEW else gemm.flops)(g),
     rungs=[
         Rung("unfused", "two kernels", unfused),
         Rung("fused-few", "normalise while W loads", fused_few),
         Rung("fused-many", "normalise each slab as it lands", fused_many),
+        Rung("hopper", "two kernels, with wgmma", hopper_unfused),
+        Rung("hopper-fused", "RMSNorm on the way to wgmma", hopper_fused),
     ],
     peers=[
         Peer("torch", torch_pair),
-        Peer("cuBLAS, no norm", lambda n, linear: gemm.cublas(linear.on(n.x)), same_result=False),
+        Peer("cuBLAS, no norm", lambda n, g: gemm.cublas(g), same_result=False),
     ],
     checks=[
         Case(torch.float32, M=2, K=200, N=19, mean=10000),

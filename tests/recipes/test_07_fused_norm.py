@@ -58,7 +58,7 @@ def fused_many(x, parameters):
     """The public functions never choose this rung, so it is called directly."""
     gamma, *beta, weight, bias = parameters
     norm = recipe.Norm(x, gamma, beta[0] if beta else None, 1e-5 if beta else 1e-6)
-    return run_guarded(recipe.fused_many, norm, recipe.Linear(weight, bias))
+    return run_guarded(recipe.fused_many, norm, recipe.gemm.Gemm(x, weight, True, bias, x.dtype))
 
 
 def kernels_of(x, parameters):
@@ -92,7 +92,7 @@ def test_narrow_and_wide_rows(any_card, rms, K):
 
 
 @both_norms
-@pytest.mark.parametrize(("dtype", "M"), [(torch.bfloat16, 1), (torch.float16, 20)])
+@pytest.mark.parametrize(("dtype", "M"), [(torch.bfloat16, 3), (torch.float16, 20)])
 def test_norm_linear_on_every_card(any_card, rms, dtype, M):
     x = randn(M, 1600, dtype=dtype, device=any_card)
     parameters = parameters_for(x, rms, N=21)
@@ -191,7 +191,7 @@ def test_k_of_zero_gives_the_bias(device):
 
 @pytest.mark.parametrize(
     ("M", "K", "kernels"),
-    [(1, 768, ["fused_few"]), (512, 768, ["on_chip", "tensor_cores"]), (1, 767, ["passes", "register_tiles"])],
+    [(1, 768, ["fused_few"]), (512, 768, ["on_chip", "specialised"]), (1, 767, ["passes", "register_tiles"])],
 )
 def test_fusion_is_chosen_where_it_pays(M, K, kernels):
     x = randn(M, K)

@@ -1,0 +1,120 @@
+import dataclasses
+
+import kernel_cookbook as kc
+from kernel_cookbook import kernel
+from kernel_cookbook.bench import Unsupported, compare
+from kernel_cookbook.bench.verify import run_guarded
+from kernel_cookbook.cards import card_of, simulating
+from kernel_cookbook.kernel import planning
+from kernel_cookbook.loader import load_recipe
+
+import hypothesis.strategies as st
+import pytest
+import torch
+from hypothesis import given
+from support import as_view, captured, require_gpu_memory
+
+pytestmark = pytest.mark.recipe("10")
+recipe = load_recipe("10")
+CPU = torch.device("cpu")
+every_tile = pytest.mark.parametrize("tile", recipe.TILES, ids=lambda tile: f"{tile.BM}x{tile.BN}")
+
+
+def problem(device, M, N, K, dtype=torch.bfloat16, **options):
+    return recipe.inputs(dtype, device, M, N, K, **options)[0]
+
+
+@pytest.fixture
+def two_sms(hopper, monkeypatch):
+    """As if the card had one cluster's worth of SMs, so that each block walks over several tiles."""
+    monkeypatch.setattr(recipe, "card_of", lambda device: dataclasses.replace(card_of(device), sm_count=2))
+    return hopper
+
+
+@every_tile
+@pytest.mark.parametrize("transposed", [False, True])
+def test_every_tile_over_several_ragged_tiles_and_laps_of_the_ring(two_sms, tile, transposed):
+    g = problem(two_sms, 2 * tile.BM + 3, tile.BN + 8, 200, transposed=transposed, bias=True)
+    compare(run_guarded(recipe.specialised, g, tile=tile), recipe.reference(g))
+
+
+@pytest.mark.parametrize("rung", recipe.LADDER.rungs, ids=lambda rung: rung.name)
+def test_ones_off_the_tile(hopper, rung):
+    a, b = (torch.ones(rows, 24, dtype=torch.float16, device=hopper) for rows in (35, 79))
+    a[:, 19:] = b[:, 19:] = torch.nan
+    out = run_guarded(rung.run, recipe.Gemm(a[:, :19], b[:, :19], True, None, torch.float16))
+    assert out.shape == (35, 79)
+    assert (out == 19).all()
+
+
+@given(
+    dtype=st.sampled_from([torch.float16, torch.bfloat16]),
+    M=st.integers(1, 150),
+    N=st.integers(1, 20).map(lambda n: 8 * n),
+    K=st.integers(1, 30).map(lambda k: 8 * k),
+    transposed=st.booleans(),
+    bias=st.booleans(),
+    fp32_out=st.booleans(),
+)
+def test_any_shape_stride_and_dtype(hopper, dtype, M, N, K, transposed, bias, fp32_out):
+    g = problem(hopper, M, N, K, dtype, transposed=transposed, bias=bias)
+    g = g._replace(a=as_view(g.a, "sliced"), b=as_view(g.b, "sliced"), out_dtype=torch.float32 if fp32_out else dtype)
+    compare(run_guarded(recipe.specialised, g), recipe.reference(g))
+
+
+@pytest.mark.parametrize("size", [1.0, 1e12])
+def test_rms_norm_inside_the_gemm(two_sms, size):
+    g = problem(two_sms, 150, 136, 200, transposed=True, bias=True)
+    g.a.mul_(size * (0.1 + torch.rand(150, 1, device=two_sms)))
+    g.a[3] = 0
+    gamma = torch.randn(200).to(g.a)
+    x = g.a.double()
+    normed = x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * gamma
+    compare(run_guarded(recipe.rms_normed, g, gamma, 1e-6), recipe.reference(g._replace(a=normed)))
+
+
+@every_tile
+@pytest.mark.parametrize("transposed", [False, True])
+def test_no_spill_and_no_serialised_wgmma(tile, transposed):
+    g = problem(CPU, 8, 8, 8, transposed=transposed)
+    with planning() as launches:
+        recipe.specialised(g, tile=tile)
+        recipe.specialised(g._replace(out_dtype=torch.float32), tile=tile)
+        recipe.rms_normed(g, g.a[0], 1e-6, tile=tile)
+    assert [(launch.compile().spilled_bytes, launch.compile().slowdowns) for launch in launches] == [(0, [])] * 3
+
+
+def test_a_new_m_compiles_nothing_new():
+    b = torch.empty(4096, 64, dtype=torch.float16)
+    with planning() as launches:
+        for M in range(17, 3000, 37):
+            recipe.specialised(recipe.Gemm(b[:M], b, True, None, b.dtype))
+    assert len({launch.variant for launch in launches}) <= len(recipe.TILES)
+
+
+def test_what_tma_cannot_take_is_refused_with_the_reason():
+    g = problem(CPU, 32, 32, 32)
+    with simulating("sm_120"), pytest.raises(Unsupported, match=r"compute capability 9\.0"):
+        recipe.specialised(g)
+    for a in (as_view(g.a, "odd start"), g.a[:1].expand(32, 32), g.a[:0]):
+        with pytest.raises(Unsupported, match="16-byte"):
+            recipe.specialised(g._replace(a=a))
+
+
+@pytest.mark.gpu
+def test_descriptors_are_cached_and_graphs_follow_their_inputs():
+    if not recipe.is_hopper(torch.device("cuda")):
+        pytest.skip("needs an H100")
+    g = problem("cuda", 3000, 2000, 1000, bias=True)
+    assert kernel.TensorMap(g.a, (64, 64)).encode() is kernel.TensorMap(g.a[:], (64, 64)).encode()
+    replay = captured(lambda: recipe.specialised(g))
+    g.a.normal_()
+    compare(replay(), recipe.reference(g))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("N", "K"), [(72, 64), (67, 8)])
+def test_past_two_to_the_31_elements(N, K):
+    require_gpu_memory(12)
+    g = problem("cuda", 2**25 + 5, N, K, torch.float16, transposed=True)
+    compare(kc.linear(g.a, g.b)[-300:], recipe.reference(g._replace(a=g.a[-300:])))
