@@ -1,0 +1,229 @@
+import dataclasses
+import math
+
+from kernel_cookbook.bench import Unsupported, compare
+from kernel_cookbook.bench.verify import run_guarded
+from kernel_cookbook.cards import card_of, simulating
+from kernel_cookbook.hopper import is_hopper
+from kernel_cookbook.kernel import planning
+from kernel_cookbook.loader import load_recipe
+
+import hypothesis.strategies as st
+import pytest
+import torch
+from hypothesis import given
+from support import as_view, captured, require_gpu_memory
+
+pytestmark = pytest.mark.recipe("11")
+recipe = load_recipe("11")
+every_rung = pytest.mark.parametrize("rung", recipe.LADDER.rungs, ids=lambda rung: rung.name)
+both_widths = pytest.mark.parametrize("d", [64, 128])
+
+
+def attention(device, dtype=torch.float16, B=1, H=1, Nq=33, Nk=33, d=64, Hkv=None, causal=False):
+    shapes = [(B, H, Nq, d), *[(B, Hkv or H, Nk, d)] * 2]
+    return recipe.Attention(*(torch.randn(shape).to(device, dtype) for shape in shapes), causal, d**-0.5)
+
+
+def check(a, run=recipe.flash_attention):
+    out = run_guarded(run, a)
+    assert out.dtype == a.q.dtype
+    compare(out, recipe.reference(a))
+    return out
+
+
+def with_lse(a):
+    return a._replace(lse=torch.full(a.q.shape[:3], math.nan, device=a.q.device))
+
+
+def counting_values(device, Nq, Nk, causal):
+    """q = k = 0 and v[j] = j: each output is the mean of the visible keys' numbers."""
+    a = attention(device, Nq=Nq, Nk=Nk, causal=causal)
+    a.q.zero_(), a.k.zero_(), a.v.copy_(torch.arange(Nk)[:, None])
+    return a
+
+
+@pytest.fixture
+def two_sms(monkeypatch):
+    """So that a small problem gives each block many jobs."""
+    monkeypatch.setattr(recipe, "card_of", lambda device: dataclasses.replace(card_of(device), sm_count=2))
+
+
+def test_arguments_and_reference_are_those_of_recipe_01():
+    portable = load_recipe("01")
+    assert recipe.Attention._fields == portable.Attention._fields
+    a = attention("cpu", B=2, H=4, Hkv=2, Nq=5, Nk=9, causal=True)
+    a = a._replace(kv_start=torch.tensor([-1, 6]), kv_end=torch.tensor([7, 99]))
+    assert torch.equal(recipe.reference(a), portable.reference(portable.Attention(*a)))
+
+
+def test_sizes_off_the_tile(hopper):
+    a = attention(hopper, Nq=1, Nk=1)
+    assert torch.equal(recipe.flash_attention(a), a.v)
+    assert (recipe.flash_attention(counting_values(hopper, 33, 33, False)) == 16).all()
+
+
+@pytest.mark.parametrize(("Nq", "Nk", "expected"), [(1, 4, [1.5]), (2, 5, [1.5, 2.0]), (4, 2, [0, 0, 0, 0.5])])
+def test_causal_aligns_the_last_query_with_the_last_key(hopper, Nq, Nk, expected):
+    assert recipe.flash_attention(counting_values(hopper, Nq, Nk, True))[0, 0, :, 0].tolist() == expected
+
+
+lengths = st.integers(1, 400) | st.sampled_from([63, 64, 65, 127, 128, 129, 191, 192, 193, 256, 257])
+
+
+@given(
+    dtype=st.sampled_from([torch.float16, torch.bfloat16]),
+    view=st.sampled_from(["contiguous", "sliced"]),
+    B=st.integers(1, 2),
+    Hkv=st.integers(1, 2),
+    group=st.integers(1, 3),
+    Nq=lengths,
+    Nk=lengths,
+    d=st.sampled_from([8, 40, 64, 72, 128]),
+    causal=st.booleans(),
+)
+def test_any_shape_layout_and_dtype(hopper, dtype, view, B, Hkv, group, Nq, Nk, d, causal):
+    a = attention(hopper, dtype, B, Hkv * group, Nq, Nk, d, Hkv, causal)
+    check(recipe.Attention(*(as_view(x, view) for x in a[:3]), *a[3:]))
+
+
+@both_widths
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_block_takes_many_jobs_of_any_length(hopper, two_sms, d, causal):
+    a = attention(hopper, B=5, Nq=270, Nk=300, d=d, causal=causal)
+    check(a._replace(kv_end=torch.tensor([300, 0, 129, 1, 256], device=hopper)))
+
+
+def test_packed_inputs_are_read_where_they_lie(hopper, monkeypatch):
+    packed = torch.randn(2, 40, 3, 2, 64).to(hopper, torch.float16)
+    mapped, tensor_map = [], recipe.TensorMap
+    monkeypatch.setattr(recipe, "TensorMap", lambda x, box: mapped.append(x.data_ptr()) or tensor_map(x, box))
+    q, k, v = packed.permute(2, 0, 3, 1, 4)
+    check(recipe.Attention(q, k, v, True, 0.125))
+    assert mapped[:3] == [q.data_ptr(), k.data_ptr(), v.data_ptr()]
+
+
+@both_widths
+@pytest.mark.parametrize("causal", [False, True])
+def test_key_ranges_hide_garbage_and_are_clamped(hopper, d, causal):
+    a = with_lse(attention(hopper, B=7, Nq=4, Nk=270, d=d, causal=causal))
+    start = torch.tensor([0, 0, 266, -9, 50, 2**40, 5], device=hopper)
+    end = torch.tensor([0, 3, 2**63 - 1, 270, 20, 270, 134], device=hopper)
+    for x in (a.k, a.v):
+        x[0] = x[4] = x[5] = x[1, :, 3:] = x[2, :, :266] = math.nan
+        x[6, :, :5] = x[6, :, 134:] = math.inf
+    out = check(a._replace(kv_start=start, kv_end=end))
+    assert not out[[0, 4, 5]].any()
+    assert (a.lse[[0, 4, 5]] == -math.inf).all()
+    assert a.lse[[2, 3, 6]].isfinite().all()
+
+
+@every_rung
+def test_every_rung_survives_extreme_scores_and_gives_the_log_sum_exp(hopper, rung):
+    a = with_lse(attention(hopper, H=2, Nq=70, Nk=300))
+    rung.run(a)
+    compare(a.lse, (a.q.double() @ a.k.double().mT / 8).logsumexp(-1))
+    for q_value, k_value in ((9, 9), (100, 100), (60000, 60000), (60000, -60000)):  # scores of 648 to -3e10
+        a.q.fill_(q_value), a.k.fill_(k_value), a.v.fill_(1)
+        assert (rung.run(a) == 1).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("rise", [-40, 2, 5, 6, 40, 1000])
+def test_scores_that_climb_from_tile_to_tile(hopper, dtype, rise):
+    """m lags behind a small rise, and must follow a large one. Only every third query sees the rise."""
+    a = with_lse(attention(hopper, dtype, Nq=20, Nk=600))
+    a.q[..., 0] = 8 * (torch.arange(20) % 3 == 0)
+    a.k[..., 0] = rise * (torch.arange(600) // 128)
+    check(a)
+    compare(a.lse, (a.q.double() @ a.k.double().mT / 8).logsumexp(-1))
+
+
+@pytest.mark.parametrize("scale", [1e-30, 0.05, 30.0])
+def test_any_positive_scale(hopper, scale):
+    check(attention(hopper, Nq=70, Nk=200, causal=True)._replace(scale=scale))
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda a: attention("cpu", torch.float32), "16-bit"),
+        (lambda a: attention("cpu", d=136), "up to 128"),
+        (lambda a: attention("cpu", Nq=1, Nk=1, d=12), "multiple of 8"),
+        (lambda a: attention("cpu", B=0), "at least one"),
+        (lambda a: attention("cpu", Nq=0), "at least one"),
+        (lambda a: attention("cpu", Nk=0), "at least one"),
+        (lambda a: a._replace(q=as_view(a.q, "odd start")), "16-byte"),
+        (lambda a: a._replace(v=as_view(a.v, "strided")), "16-byte"),
+        (lambda a: a._replace(k=a.k[:, :, :1].expand_as(a.k)), "distinct rows"),
+        (lambda a: a._replace(scale=0.0), "positive scale"),
+        (lambda a: a._replace(scale=-1.0), "positive scale"),
+    ],
+)
+def test_says_why_it_cannot_take_an_input(change, reason):
+    a = attention("cpu")
+    assert recipe.why_not(a) is None
+    assert reason in recipe.why_not(change(a))
+    with pytest.raises(Unsupported, match=reason):
+        recipe.flash_attention(change(a))
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_89", "sm_120"])
+def test_other_cards_are_refused(arch):
+    with simulating(arch), pytest.raises(Unsupported, match=r"compute capability 9\.0"):
+        recipe.flash_attention(attention("cpu"))
+
+
+@both_widths
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_lengths_do_not_recompile_and_nothing_spills_or_is_serialised(dtype, d):
+    with planning() as launches:
+        for Nq, Nk, causal in ((1, 700, False), (150, 90, True), (1000, 1000, True)):
+            recipe.flash_attention(attention("cpu", dtype, Nq=Nq, Nk=Nk, d=d, causal=causal))
+    (launch,) = {launch.variant: launch for launch in launches}.values()
+    binary = launch.compile()
+    assert (binary.spilled_bytes, binary.stack_bytes, binary.slowdowns) == (0, 0, [])
+
+
+@pytest.fixture
+def h100():
+    if not is_hopper(torch.device("cuda")):
+        pytest.skip("needs an H100")
+    return torch.device("cuda")
+
+
+@pytest.mark.gpu
+@both_widths
+def test_a_full_card_of_ragged_sequences_gives_the_same_bits_every_time(h100, d):
+    a = attention(h100, B=24, H=8, Hkv=2, Nq=700, Nk=900, d=d, causal=True)
+    start, end = torch.randint(0, 200, (24,), device=h100), torch.randint(100, 901, (24,), device=h100)
+    keys = torch.arange(900, device=h100)
+    for x in (a.k, a.v):
+        x.masked_fill_(((keys < start[:, None]) | (keys >= end[:, None]))[:, None, :, None], math.nan)
+    a = a._replace(kv_start=start, kv_end=end)
+    first = check(a)
+    assert all(torch.equal(recipe.flash_attention(a), first) for _ in range(20))
+
+
+@pytest.mark.gpu
+def test_graph_replay_follows_new_inputs_and_lengths(h100):
+    a = attention(h100, Nq=200, Nk=200)._replace(kv_end=torch.tensor([200], device=h100))
+    replay = captured(lambda: recipe.flash_attention(a))
+    a.v.normal_()
+    a.kv_end.fill_(77)
+    compare(replay(), recipe.reference(a))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("B", "H"), [(65536, 1), (1, 65536)])
+def test_more_sequences_or_heads_than_a_grid_has_rows(h100, B, H):
+    a = attention(h100, B=B, H=H, Nq=2, Nk=3, d=8)
+    compare(recipe.flash_attention(a), (a.q.double() @ a.k.double().mT * a.scale).softmax(-1) @ a.v.double())
+
+
+@pytest.mark.gpu
+def test_past_two_to_the_31_elements(h100):
+    require_gpu_memory(12)
+    x = torch.randn(2**18 + 1, 1, 64, 128, dtype=torch.float16, device=h100)
+    out = recipe.flash_attention(recipe.Attention(x, x, x, False, 0.01))
+    compare(out[-2:], recipe.reference(recipe.Attention(x[-2:], x[-2:], x[-2:], False, 0.01)))
