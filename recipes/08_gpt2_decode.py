@@ -44,6 +44,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from kernel_cookbook import dispatch
 from kernel_cookbook.bench import Rung, Unsupported, main
 from kernel_cookbook.inputs import ceil_div
 from kernel_cookbook.kernel import Kernel, Snippet, is_planning
@@ -128,7 +129,7 @@ def reference(model: Packed, ids: Sequence[int]) -> Tensor:
     weights = gpt2.Weights(
         model.config, model.tokens, model.positions.double(), blocks, norm(model.head), head.weight
     )
-    return gpt2.forward(weights, ids) + head.bias
+    return gpt2.forward(weights, ids).add_(head.bias)
 
 
 # ---- Loading: each matrix in its precision ------------------------------------------------------------------
@@ -256,35 +257,38 @@ __device__ float row_mean(float sum, float (&sums)[WARPS]) {
     return total * (1.0f / K);
 }
 
-// This thread's span of the row, after LayerNorm if NORM is set.
-__device__ void load_input(float (&x)[SPAN], const float* row, const float* gamma, const float* beta, float eps) {
-    auto raw = Span<float>::load(row + first_column());
-    for (int i = 0; i < SPAN; i++) {
-        x[i] = raw[i];
+// This thread's span of a row, after LayerNorm if NORM.
+struct Input {
+    Span<float> gain, shift;
+
+    __device__ Input(const float* gamma, const float* beta) {
+        if constexpr (NORM) {
+            gain = Span<float>::load(gamma + first_column());
+            shift = Span<float>::load(beta + first_column());
+        }
     }
-    if constexpr (NORM) {
-        __shared__ float sums[2][WARPS];
-        auto gain = Span<float>::load(gamma + first_column());
-        auto shift = Span<float>::load(beta + first_column());
+
+    __device__ void values(float (&x)[SPAN], Span<float> raw, float eps) const {
         float sum = 0.0f;
-        for (float value : x) {
-            sum += value;
-        }
-        float mean = row_mean(sum, sums[0]);
-        float squares = 0.0f;
-        for (float& value : x) {
-            value -= mean;
-            squares += value * value;
-        }
-        float inverse_deviation = rsqrtf(row_mean(squares, sums[1]) + eps);
         for (int i = 0; i < SPAN; i++) {
-            x[i] = x[i] * inverse_deviation * gain[i] + shift[i];
+            x[i] = has_columns() ? raw[i] : 0.0f;
+            sum += x[i];
+        }
+        if constexpr (NORM) {
+            __shared__ float sums[2][WARPS];
+            float mean = row_mean(sum, sums[0]);
+            float squares = 0.0f;
+            for (float& value : x) {
+                value -= mean;
+                squares += value * value;
+            }
+            float inverse_deviation = rsqrtf(row_mean(squares, sums[1]) + eps);
+            for (int i = 0; i < SPAN; i++) {
+                x[i] = has_columns() ? x[i] * inverse_deviation * gain[i] + shift[i] : 0.0f;
+            }
         }
     }
-    for (float& value : x) {
-        value = has_columns() ? value : 0.0f;
-    }
-}
+};
 """,
     uses=[SPANS],
 )
@@ -307,27 +311,32 @@ __device__ float gelu(float y) {
 struct Result {
     float scale, bias, residual;
     Out* to;
-    T* to_cache;
+    T* to_cache;  // as if the position were 0
+    i64 at;       // the position
 
     Result() = default;
-    __device__ Result(int t, int n, const float* scales, const float* biases, Out* out, T* cache,
-                      const i64* position, Sizes s) {
+    __device__ Result(int t, int n, const float* scales, const float* biases, Out* out, T* cache, Sizes s) {
         int width = THEN == APPEND ? s.N / 3 : s.N;
         to = out + i64(t) * width + n;
         to_cache = nullptr;
         scale = scales ? scales[n] : 1.0f;
         bias = biases ? biases[n] : 0.0f;
-        residual = THEN == ADD ? float(*to) : 0.0f;
         if (THEN == APPEND && n >= width) {  // after the queries come all heads' keys, then their values
             i64 head = (n - width) / s.d;
-            to_cache = cache + (head * s.context + (position ? *position : 0) + t) * s.d + n % s.d;
+            to_cache = cache + (head * s.context + t) * s.d + n % s.d;
         }
     }
 
-    __device__ void finish(float product) const {
+    // The part that earlier kernels write.
+    __device__ void load_state(const i64* position) {
+        residual = THEN == ADD ? float(*to) : 0.0f;
+        at = THEN == APPEND && position ? *position : 0;
+    }
+
+    __device__ void finish(float product, Sizes s) const {
         float y = product * scale + bias;
         if (to_cache) {
-            *to_cache = T(y);
+            to_cache[at * s.d] = T(y);
         } else {
             *to = Out(THEN == GELU ? gelu(y) : y + residual);
         }
@@ -387,7 +396,10 @@ matvec(const W* weight, const float* input, const float* gamma, const float* bet
     __shared__ float partial[WARPS][ROWS];
     int first_row = blockIdx.x * ROWS;
 
-    // The weights have the longest way to come, so they are asked for first. Rows past the end repeat the last.
+    // Everything is asked for before anything is used, and first what never changes. Rows past the end repeat the
+    // last. The two calls about other kernels matter only in rung 4.
+    let_later_kernels_start();
+    Input mine(gamma, beta);
     Span<W> w[ROWS];
 #pragma unroll
     for (int r = 0; r < ROWS; r++) {
@@ -396,10 +408,15 @@ matvec(const W* weight, const float* input, const float* gamma, const float* bet
     bool finishes = threadIdx.x < min(ROWS, s.N - first_row);
     Result result;
     if (finishes) {
-        result = Result(0, first_row + threadIdx.x, scales, biases, out, cache, position, s);
+        result = Result(0, first_row + threadIdx.x, scales, biases, out, cache, s);
+    }
+    wait_for_earlier_kernels();
+    auto raw = Span<float>::load(input + first_column());
+    if (finishes) {
+        result.load_state(position);
     }
     float x[SPAN];
-    load_input(x, input, gamma, beta, eps);
+    mine.values(x, raw, eps);
 
     float sum[ROWS] = {};
 #pragma unroll
@@ -420,7 +437,7 @@ matvec(const W* weight, const float* input, const float* gamma, const float* bet
         for (int warp = 0; warp < WARPS; warp++) {
             product += partial[warp][threadIdx.x];
         }
-        result.finish(product);
+        result.finish(product, s);
     }
 }
 """,
@@ -434,7 +451,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE)
 layer_norm(const float* input, const float* gamma, const float* beta, float eps, Out* out) {
     i64 row = i64(blockIdx.x) * K;
     float x[SPAN];
-    load_input(x, input + row, gamma, beta, eps);
+    Input(gamma, beta).values(x, Span<float>::load(input + row + first_column()), eps);
     if (has_columns()) {
         for (int i = 0; i < SPAN; i += Vec<Out>::SIZE) {
             Vec<Out>::pack(x + i).store(out + row + first_column() + i);
@@ -453,7 +470,9 @@ extern "C" __global__ void epilogue(const float* products, const float* scales, 
     int t = blockIdx.x;
     int n = blockIdx.y * blockDim.x + threadIdx.x;
     if (n < s.N) {
-        Result(t, n, scales, biases, out, cache, position, s).finish(products[i64(t) * s.N + n]);
+        Result result(t, n, scales, biases, out, cache, s);
+        result.load_state(position);
+        result.finish(products[i64(t) * s.N + n], s);
     }
 }
 """,
@@ -478,6 +497,8 @@ __device__ float sum_over_keys(float x) {
 extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE)
 attend(const float* queries, const T* cache, const i64* position, float* out, int context, float scale) {
     __shared__ float m_of[WARPS], l_of[WARPS], O_of[WARPS][D];
+    let_later_kernels_start();
+    wait_for_earlier_kernels();
     int length = *position + 1;
     bool has_span = threadIdx.x % LANES * SPAN < D;
     int column = has_span ? threadIdx.x % LANES * SPAN : 0;
@@ -543,7 +564,7 @@ attend(const float* queries, const T* cache, const i64* position, float* out, in
 )
 
 
-def matvec(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None) -> None:
+def matvec(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None, early: bool = False) -> None:
     N, K = layer.weight.shape
     rows = 8 if N > 2048 >= K else 4  # fewer where blocks would be too few, or too large, to fill the SMs
     arguments, defines = result(layer, out, slot)
@@ -551,6 +572,7 @@ def matvec(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None) -> No
         ceil_div(N, rows),
         row_threads(K),
         (layer.weight, x, *(layer.norm or (None, None)), layer.eps, *arguments),
+        early=early,
         W=layer.weight.dtype,
         K=K,
         ROWS=rows,
@@ -573,11 +595,11 @@ def epilogue(layer: Layer, products: Tensor, out: Tensor, slot: Slot | None) -> 
     EPILOGUE((n, ceil_div(N, threads)), threads, (products, *arguments), **defines)
 
 
-def attend(q: Tensor, slot: Slot, scale: float) -> Tensor:
+def attend(q: Tensor, slot: Slot, scale: float, early: bool = False) -> Tensor:
     _, heads, context, d = slot.cache.shape
     out = empty(q.shape, torch.float32, q.device)
     arguments = (q, slot.cache, slot.position, out, context, scale)
-    ATTEND(heads, 1024, arguments, T=slot.cache.dtype, D=d, LANES=power_of_two_from(d // SPAN), WARPS=32)
+    ATTEND(heads, 1024, arguments, early=early, T=slot.cache.dtype, D=d, LANES=power_of_two_from(d // SPAN), WARPS=32)
     return out
 
 
@@ -636,14 +658,14 @@ def batched(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None) -> N
     if weight.dtype == torch.int8:  # into scratch memory, which the next layer reuses
         weight = empty(weight.shape, torch.float16, x.device)
         DEQUANTIZE(ceil_div(weight.numel(), threads * SPAN), threads, (layer.weight, weight, weight.numel()))
-    products = load_recipe("04").linear(layer_norm(layer, x, weight.dtype), weight, out_dtype=torch.float32)
+    products = dispatch.linear(layer_norm(layer, x, weight.dtype), weight, out_dtype=torch.float32)
     epilogue(layer, products, out, slot)
 
 
 def attend_batched(q: Tensor, slot: Slot, scale: float) -> Tensor:
     n, (_, heads, _, d) = len(q), slot.cache.shape
     k, v = slot.cache[:, None, :, :n]
-    out = load_recipe("01").flash_attention(q.view(1, n, heads, d).transpose(1, 2), k, v, causal=True, scale=scale)
+    out = dispatch.flash_attention(q.view(1, n, heads, d).transpose(1, 2), k, v, causal=True, scale=scale)
     return out.transpose(1, 2).reshape(q.shape)
 
 
@@ -707,9 +729,11 @@ class Graphs:
 class Engine:
     """What the generation loop drives: see `Engine` in common/models/generation.py. The ids must be in range."""
 
-    def __init__(self, model: Packed, apply: Callable[..., None] = fused, graphs: bool = False) -> None:
+    def __init__(self, model: Packed, apply: Callable[..., None] = fused, graphs: bool = False, early: bool = False) -> None:
         config, device = model.config, model.tokens.device
-        self.model, self.device, self._apply = model, device, apply
+        self.model, self.device = model, device
+        self._apply = partial(apply, early=True) if early else apply
+        self._attend = partial(attend, early=early)
         self.vocabulary, self.context = config.vocabulary, config.context
         self._graphs = Graphs(device) if graphs else None
         self._sampling = Sampling()
@@ -772,7 +796,7 @@ class Engine:
         return x
 
     def _step(self) -> None:
-        self._blocks(self._x, self._position, self._apply, attend, torch.float32)
+        self._blocks(self._x, self._position, self._apply, self._attend, torch.float32)
         self._apply(self.model.head, self._x, self.step_logits)
         settings = {**self._sampling._asdict(), "seed": self._seed}
         load_recipe("09").sample(self.step_logits, **settings, offset=self._position, out=self._token)

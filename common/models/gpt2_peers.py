@@ -37,16 +37,10 @@ def _block(
     q, k, v = qkv.view(1, n, 3, heads, -1).permute(2, 0, 3, 1, 4)
     keys[:, :, positions] = k
     values[:, :, positions] = v
-    if torch.compiler.is_compiling() and not SDPA:
-        attended = ((q * scale) @ keys.mT + mask).softmax(-1) @ values
-    else:
-        attended = F.scaled_dot_product_attention(q, keys, values, mask, scale=scale)
+    attended = F.scaled_dot_product_attention(q, keys, values, mask, scale=scale)
     x = x + _linear(attended.transpose(1, 2).reshape(n, width), block.projection)
     hidden = F.gelu(_linear(F.layer_norm(x, (width,), *block.mlp_norm, eps), block.up), approximate="tanh")
     return x + _linear(hidden, block.down)
-
-
-SDPA = False
 
 
 def _embed(ids: Tensor, positions: Tensor, tokens: Tensor, places: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
