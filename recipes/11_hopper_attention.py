@@ -640,6 +640,10 @@ def flash_3(a: Attention, turns=1, overlap=True, lazy=True, persistent=True, Br=
     return out
 
 
+def pays(a: Attention) -> bool:
+    return why_not(a) is None
+
+
 def flash_attention(a: Attention) -> Tensor:
     return flash_3(a)
 
