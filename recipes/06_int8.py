@@ -687,18 +687,12 @@ def checked_operand(name: str, values: Tensor, scales: Tensor) -> Quantized:
     return Quantized(as_matrix(values), scales.float().reshape(-1).contiguous())
 
 
-def scaled_linear(
-    x_q: Tensor,
-    x_scale: Tensor,
-    w_q: Tensor,
-    w_scale: Tensor,
-    bias: Tensor | None = None,
-    *,
-    out_dtype: torch.dtype = torch.float16,
-) -> Tensor:
-    """kc.scaled_linear: checks the arguments and calls the best rung that takes them."""
+def checked_linear(
+    x_q: Tensor, x_scale: Tensor, w_q: Tensor, w_scale: Tensor, bias: Tensor | None, out_dtype: torch.dtype
+) -> Linear:
+    """The arguments of kc.scaled_linear, checked, and laid out as the rungs take them."""
     check_tensors(x_q=x_q, x_scale=x_scale, w_q=w_q, w_scale=w_scale)
-    size = check_shapes(x_q=(x_q, "... K"), w_q=(w_q, "N K"))
+    check_shapes(x_q=(x_q, "... K"), w_q=(w_q, "N K"))
     if bias is not None:
         check_tensors(x_q=x_q, bias=bias)
         check_floats(bias=bias)
@@ -707,9 +701,11 @@ def scaled_linear(
         raise TypeError(f"out_dtype must be torch.float32, float16 or bfloat16, not {out_dtype!r}")
 
     x, w = checked_operand("x", x_q, x_scale), checked_operand("w", w_q, w_scale)
-    a = Linear(x, w, None if bias is None else bias.contiguous(), out_dtype)
-    y = fused(a) if size["K"] <= MAX_INT32_K else unfused(naive, a)
-    return y.view(*x_q.shape[:-1], size["N"])
+    return Linear(x, w, None if bias is None else bias.contiguous(), out_dtype)
+
+
+def best_rung(a: Linear) -> Callable[[Linear], Tensor]:
+    return fused if a.x.values.shape[1] <= MAX_INT32_K else partial(unfused, naive)
 
 
 # ---- Studies: the error of quantising, which no kernel can mend ---------------------------------------------
@@ -842,7 +838,7 @@ def cublas_fp16(a: Linear) -> Callable[[], Tensor]:
 def from_fp16(a: Linear) -> Callable[[], Tensor]:
     """What replaces an fp16 layer: W was quantised long ago, but x must be on every call."""
     x = restored(a.x).half()
-    return lambda: scaled_linear(*quantize_int8(x), a.w.values, a.w.scales, a.bias)
+    return lambda: fused(a._replace(x=Quantized(*quantize_int8(x))))
 
 
 GEMM = Ladder(

@@ -1,0 +1,672 @@
+"""12 Hopper 8-bit: FP8 and INT8 through wgmma, and an accumulator that is shorter than it looks.
+
+Problem   y = Sx Sw (x W^T) + bias, for x [M, K] and W [N, K] both in INT8 or both in FP8 (e4m3), with a scale for
+          each row of either. y is fp32, fp16 or bf16.
+Cost      2 M N K operations, at twice the rate of fp16 and on half the bytes. The output is as large as before,
+          so whatever is done to it counts double.
+Idea      A slab of recipe 10 is 128 bytes of K, whatever they hold, so its ring serves unchanged. INT8 sums are
+          exact. But the FP8 tensor cores keep only about 14 bits of a sum, in a register that claims to be fp32,
+          and cut off the rest: the larger the sum grows, the more of each product is lost. So keep their sums short:
+
+              for each tile of y:
+                  start loading its scales and bias
+                  for each slab of 128 along K:
+                      partial = x's slab . W's slab           tensor cores: short sums, begun afresh
+                      sums += partial                         ordinary fp32 additions: "promotion"
+                  y = Sx Sw sums + bias
+
+Paper     [1] Micikevicius et al. 2022, FP8 Formats for Deep Learning, table 1   https://arxiv.org/abs/2209.05433
+          [2] DeepSeek-AI 2024, DeepSeek-V3 Technical Report, section 3.3.2: the short accumulator, and promotion
+              every 128 products                                                 https://arxiv.org/abs/2412.19437
+
+              what               variable   memory
+              a tile of x W^T    sums       the consumers' registers: int32 or fp32
+              one slab's share   partial    registers too, for all of the tile's columns or half of them
+              Sx, Sw, bias       Factors    registers while the tile is multiplied; then shared memory
+
+          [2] has a scale for every 128 values along K, and applies it while promoting. Ours span a row.
+Borrows   From recipe 10: the ring, its roles and stores (RING), and its launcher. From recipe 06: the arguments and
+          their checks, the search for a row's largest value, the INT8 quantiser, and the portable INT8 rungs.
+Limits    wgmma needs compute capability 9.0 and K a multiple of 16; the mma rung takes all other FP8, and recipe 06
+          all other INT8. No e5m2, zero points or scales along K. A row that holds NaN or infinity gets a scale that
+          is not finite, and so do its outputs. Production kernels round x inside the kernel that makes it.
+Try       1. In `multiply_promoted`, pass `true` in place of `step > 0`, and run with --check: each partial sum now
+             starts from the one before, and is counted again.
+          2. In `to_e4m3`, drop the fminf, and run the tests of this recipe: on a T4, 465 turns into NaN.
+          3. In `outliers`, add 100000 to the sizes: the small values fall out of e4m3's range, and FP8 fails too.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Session, Study, Unsupported, Work, main
+from kernel_cookbook.bench.results import Finding
+from kernel_cookbook.bench.verify import BOUNDS, Judge, Mismatch, Verdict, compare
+from kernel_cookbook.cards import card_of
+from kernel_cookbook.hopper import is_hopper
+from kernel_cookbook.inputs import ceil_div, check_floats, check_number, check_shapes, check_tensors, rows_aligned
+from kernel_cookbook.kernel import Kernel, Snippet
+from kernel_cookbook.loader import load_recipe
+from kernel_cookbook.memory import empty
+
+import torch
+from torch import Tensor
+
+int8 = load_recipe("06")
+hopper = load_recipe("10")
+
+FP8 = torch.float8_e4m3fn
+LARGEST = 448.0
+SLAB = 128  # values along K
+
+# Recipe 06's tuples, which a type checker cannot follow through load_recipe. The values may now be FP8.
+Quantized = Any  # (values [rows, K], scales [rows])
+Linear = Any  # (x, w, bias, dtype of y): the arguments of every GEMM rung
+
+
+def sizes(a: Linear) -> tuple[int, int, int]:
+    """M, N and K."""
+    return len(a.x.values), *a.w.values.shape
+
+
+# ---- Reference: the formula in float64, which holds the products of either format exactly -------------------
+
+reference = int8.reference
+
+# ---- Quantising to FP8 --------------------------------------------------------------------------------------
+# INT8's steps are all of one size. Those of e4m3 grow with the value, 8 steps to each power of two:
+#
+#      s eeee mmm      e > 0    (1 + m / 8) 2^(e - 7)      2^-6 to 448
+#                      e = 0    (m / 8) 2^-6               0, and the subnormals from 2^-9
+#                      all ones NaN, where 480 would be. There is no infinity.
+#
+# So a value that is too large must be held at 448 ("saturated"): plain rounding turns 465 into NaN.
+
+ROUND_ROWS = Kernel(
+    r"""
+constexpr float LARGEST = 448.0f;
+
+// To nearest, ties to even, saturating. NaN stays NaN.
+__device__ u8 to_e4m3(float x) {
+#if __CUDA_ARCH__ >= 890
+    u16 pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(0.0f), "f"(x));
+    return pair;
+#else
+    float size = fminf(fabsf(x), LARGEST);
+    u32 word = __float_as_uint(size);
+    u32 to_nearest_even = 0x7ffff + (word >> 20 & 1);  // 20 of the 23 fraction bits go
+    u32 normal = ((word + to_nearest_even) >> 20) - ((127 - 7) << 3);
+    u32 subnormal = __float2int_rn(size * 0x1p9f);
+    u32 sign = __float_as_uint(x) >> 31 << 7;
+    return x != x ? 0x7f : sign | (size < 0x1p-6f ? subnormal : normal);
+#endif
+}
+
+template <class E>
+struct alignas(WIDTH * sizeof(E)) Run {  // neighbours in a row; the alignment makes them one load or store
+    E value[WIDTH];
+};
+
+// A block for each row, which it reads twice, the second time from the cache. A `fixed` scale of 0 is none.
+extern "C" __global__ void round_rows_to_fp8(const T* x, e4m3* q, float* scales, i64 runs, float fixed) {
+    const Run<T>* from = reinterpret_cast<const Run<T>*>(x) + blockIdx.x * runs;
+    Run<u8>* to = reinterpret_cast<Run<u8>*>(q) + blockIdx.x * runs;
+    float S = fixed;
+    if (fixed == 0.0f) {
+        int largest = 0;
+#pragma unroll 4
+        for (i64 r = threadIdx.x; r < runs; r += blockDim.x) {
+            Run<T> run = from[r];
+#pragma unroll
+            for (int i = 0; i < WIDTH; i++) {
+                largest = max(largest, magnitude_bits(run.value[i]));
+            }
+        }
+        S = at_least_smallest(__int_as_float(block_max(largest)) / LARGEST);
+    }
+    float inverse = 1.0f / S;
+#pragma unroll 4
+    for (i64 r = threadIdx.x; r < runs; r += blockDim.x) {
+        Run<T> run = from[r];
+        Run<u8> rounded;
+#pragma unroll
+        for (int i = 0; i < WIDTH; i++) {
+            rounded.value[i] = to_e4m3(run.value[i] * inverse);
+        }
+        to[r] = rounded;
+    }
+    if (threadIdx.x == 0) {
+        scales[blockIdx.x] = S;
+    }
+}
+""",
+    uses=[int8.ROUNDING],
+)
+
+
+def round_rows(x: Tensor, scale: float | None = None) -> Quantized:
+    width = 16 // x.element_size() if rows_aligned(x) else 1
+    rows, runs = len(x), x.shape[1] // width
+    values, scales = empty(x.shape, FP8, x.device), empty((rows,), torch.float32, x.device)
+    warps = min(max(ceil_div(runs, 4 * 32), 1), 16)
+    ROUND_ROWS(rows, 32 * warps, (x, values, scales, runs, scale or 0.0), T=x.dtype, WIDTH=width)
+    return int8.Quantized(values, scales)
+
+
+# ---- FP8, rung 1: mma, on every card ------------------------------------------------------------------------
+# Recipe 06's pipelined GEMM in its plainest form. The RTX 40 and 50 have an mma for e4m3. Elsewhere each byte is
+# widened to fp16, which loses nothing: move its bits into place, and they read as the same number over 2^8.
+#
+#      e4m3    s   e e e e m m m                      Subnormals come out right too. The exponent's new top bit
+#      fp16    s 0 e e e e m m m 0 0 0 0 0 0 0        is set only for NaN.
+#
+# A sum does not care about the order of its terms, so one fp16 mma takes the odd bytes and another the even ones.
+
+MMA = Kernel(r"""
+constexpr int THREADS = BM / WM * (BN / WN) * WARP_SIZE;  // a block makes BM x BN sums, and a warp WM x WN
+constexpr int BK = 128;
+constexpr int CHUNK = 16;                                 // bytes
+constexpr int STAGE = (BM + BN) * BK;                     // a slab of x, then one of W
+constexpr float RESTORE = NATIVE ? 1.0f : 0x1p16f;        // widening divides each factor by 2^8
+
+// Bytes 1 and 3 of a word, as two fp16 values.
+__device__ u32 widen_odd_bytes(u32 word) {
+    u32 sizes = word & 0x7f007f00;
+    u32 is_nan = (sizes + 0x01000100) & 0x80008000;  // only all ones carries
+    return word & 0x80008000 | (is_nan | sizes) >> 1;
+}
+
+// 16 x 8 sums of 32 products, with the fragments of mma<i8>.
+__device__ void mma_e4m3(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    if constexpr (NATIVE) {
+        asm volatile("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32"
+                     " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                     : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+    } else {
+#pragma unroll
+        for (int shift = 0; shift <= 8; shift += 8) {
+            auto widen = [&](u32 word) { return widen_odd_bytes(word << shift); };
+            mma<half>(c, {widen(a[0]), widen(a[1]), widen(a[2]), widen(a[3])}, widen(b0), widen(b1));
+        }
+    }
+}
+
+__device__ int chunk_at(int row, int chunk) {
+    return row * BK + (chunk ^ (row & 7)) * CHUNK;
+}
+
+// Starts copying bytes k to k + BK - 1 of `rows` rows into a slab; zeros fill the rest.
+template <int ROWS>
+__device__ void copy_slab(u8* slab, const e4m3* from, int rows, int k, int K) {
+    int chunk = threadIdx.x % (BK / CHUNK);
+#pragma unroll
+    for (int top = 0; top < ROWS; top += THREADS / (BK / CHUNK)) {
+        int row = top + threadIdx.x / (BK / CHUNK);
+        int column = k + chunk * CHUNK;
+        cp_async(slab + chunk_at(row, chunk), from + i64(row) * K + column, row < rows && column < K);
+    }
+}
+
+// Adds a warp's share of one slab to its sums. This mma may have a short accumulator too, so it is promoted.
+__device__ void multiply_slab(float (&sums)[WM / 16][WN / 8][4], const u8* x, const u8* w) {
+    int lane = lane_id();
+    float partial[WM / 16][WN / 8][4] = {};
+#pragma unroll
+    for (int chunk = 0; chunk < BK / CHUNK; chunk += 2) {
+#pragma unroll
+        for (int j = 0; j < WN / 8; j += 2) {
+            u32 b[4];
+            ldmatrix(b, w + chunk_at(8 * j + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2));
+#pragma unroll
+            for (int i = 0; i < WM / 16; i++) {
+                u32 a[4];
+                ldmatrix(a, x + chunk_at(16 * i + lane % 16, chunk + lane / 16));
+                mma_e4m3(partial[i][j], a, b[0], b[1]);
+                mma_e4m3(partial[i][j + 1], a, b[2], b[3]);
+            }
+        }
+    }
+#pragma unroll
+    for (int at = 0; at < WM * WN / WARP_SIZE; at++) {
+        int i = at / (WN / 2);
+        int j = at / 4 % (WN / 8);
+        sums[i][j][at % 4] += RESTORE * partial[i][j][at % 4];
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+fp8_mma(const e4m3* x, const e4m3* w, const float* __restrict__ Sx, const float* __restrict__ Sw,
+        const BIAS* __restrict__ bias, OUT* __restrict__ y, int M, int N, int K) {
+    extern __shared__ __align__(128) u8 ring[];
+    int m = blockIdx.x % ceil_div(M, BM) * BM;
+    int n = blockIdx.x / ceil_div(M, BM) * BN;
+    int warp_m = warp_id() / (BN / WN) * WM;
+    int warp_n = warp_id() % (BN / WN) * WN;
+
+    auto stage_of = [&](int k) { return ring + k / BK % STAGES * STAGE; };
+    auto start_copy = [&](int k) {
+        copy_slab<BM>(stage_of(k), x + i64(m) * K, M - m, k, K);
+        copy_slab<BN>(stage_of(k) + BM * BK, w + i64(n) * K, N - n, k, K);
+        cp_async_commit();
+    };
+    for (int stage = 0; stage < STAGES - 1; stage++) {
+        start_copy(stage * BK);
+    }
+    float sums[WM / 16][WN / 8][4] = {};
+    for (int k = 0; k < K; k += BK) {
+        cp_async_wait<STAGES - 2>();
+        __syncthreads();  // this slab is whole, and all warps are done with the one before
+        start_copy(k + (STAGES - 1) * BK);
+        multiply_slab(sums, stage_of(k) + warp_m * BK, stage_of(k) + (BM + warp_n) * BK);
+    }
+    cp_async_wait<0>();
+
+#pragma unroll
+    for (int at = 0; at < WM * WN / WARP_SIZE; at++) {
+        int i = at / (WN / 2);
+        int j = at / 4 % (WN / 8);
+        int row = m + warp_m + 16 * i + at / 2 % 2 * 8 + lane_id() / 4;
+        int column = n + warp_n + 8 * j + lane_id() % 4 * 2 + at % 2;
+        if (row < M && column < N) {
+            float shift = bias ? float(bias[column]) : 0.0f;
+            y[i64(row) * N + column] = OUT(Sx[row] * Sw[column] * sums[i][j][at % 4] + shift);
+        }
+    }
+}
+""")
+
+
+def padded(values: Tensor) -> Tensor:
+    """In rows of whole 16-byte vectors. A zero byte is 0 in e4m3 too."""
+    missing = -values.shape[1] % 16
+    return torch.nn.functional.pad(values.view(torch.int8), (0, missing)).view(values.dtype) if missing else values
+
+
+def fp8_mma(a: Linear, native: bool | None = None, tile: Any = None) -> Tensor:
+    x, w = padded(a.x.values), padded(a.w.values)
+    (M, K), N, card = x.shape, len(w), card_of(x.device)
+    BM, BN, WM, WN, stages = tile or (
+        (128, 128, 64, 32, 3) if card.sm_count <= (M // 128) * (N // 128) else (32, 32, 16, 16, 8)
+    )
+    stages = min(stages, card.shared_limit // ((BM + BN) * SLAB))
+    y = empty((M, N), a.dtype, x.device)
+    MMA(
+        ceil_div(M, BM) * ceil_div(N, BN),
+        32 * (BM // WM) * (BN // WN),
+        (x, w, a.x.scales, a.w.scales, a.bias, y, M, N, K),
+        shared=stages * (BM + BN) * SLAB,
+        OUT=a.dtype,
+        BIAS=a.dtype if a.bias is None else a.bias.dtype,
+        NATIVE=card.arch in (89, 120) if native is None else native,
+        BM=BM,
+        BN=BN,
+        WM=WM,
+        WN=WN,
+        STAGES=stages,
+    )
+    return y
+
+
+# ---- INT8 and FP8 through wgmma: the scales -----------------------------------------------------------------
+# With the tensor cores' own sums, the only new code is the epilogue, and they stand idle while it runs. A lane
+# needs the scale and bias of a quarter of the tile's columns: too many to hold, and slow to fetch one by one. So
+# before the tile is multiplied each lane loads a 32nd of them, and afterwards the warp pools them in its staging box:
+#
+#      loaded by lane    0       1       2       3       4       5       6       7       8
+#      table          [ S0 b0 | S1 b1 | S2 b2 | S3 b3 | S4 b4 | S5 b5 | S6 b6 | S7 b7 | S8 b8 | ...
+#      read by lanes    0, 4, ...       1, 5, ...       2, 6, ...       3, 7, ...       0, 4, ...      16 bytes each
+
+FACTORS = Snippet(
+    r"""
+// What turns the sums of the strip at (m, n) into y. Past the edge of y, any value will do.
+struct Factors {
+    float row_scale[2];
+    float scale[BN / WARP_SIZE];
+    BIAS shift[BN / WARP_SIZE];
+
+    __device__ Factors(const float* Sx, const float* Sw, const BIAS* bias, const Problem& p, int m, int n) {
+        row_scale[0] = Sx[min(m + row_of(0), p.M - 1)];
+        row_scale[1] = Sx[min(m + row_of(2), p.M - 1)];
+#pragma unroll
+        for (int i = 0; i < BN / WARP_SIZE; i++) {
+            int column = min(n + i * WARP_SIZE + lane_id(), p.N - 1);
+            scale[i] = Sw[column];
+            shift[i] = bias ? bias[column] : BIAS{};
+        }
+    }
+
+    template <class Sum>
+    __device__ void apply(const Sum (&sums)[BN / 2], float (&y)[BN / 2], Ring& ring) const {
+        static_assert(BN * sizeof(float2) <= sizeof(ring.staging[0]));
+        float2* table = reinterpret_cast<float2*>(ring.staging[warp_id() - 4]);
+        tma_store_wait<0>();
+        __syncwarp();  // TMA has read the last tile out of the box
+#pragma unroll
+        for (int i = 0; i < BN / WARP_SIZE; i++) {
+            table[i * WARP_SIZE + lane_id()] = make_float2(scale[i], shift[i]);
+        }
+        __syncwarp();  // the table is whole
+#pragma unroll
+        for (int i = 0; i < BN / 2; i += 4) {
+            float4 two = *reinterpret_cast<const float4*>(table + column_of(i));
+#pragma unroll
+            for (int row = 0; row < 2; row++) {
+                int at = i + 2 * row;
+                y[at] = row_scale[row] * two.x * float(sums[at]) + two.y;
+                y[at + 1] = row_scale[row] * two.z * float(sums[at + 1]) + two.w;
+            }
+        }
+        __syncwarp();  // every lane has read the table
+    }
+};
+""",
+    uses=[hopper.RING],
+)
+
+# ---- FP8, rungs 2 and 3: promoted sums ----------------------------------------------------------------------
+# Rung 2. A consumer must now wait for each slab, and add it up. Meanwhile the tensor cores work for the other
+# consumer: the two fall into turns by themselves.
+#
+#      consumer 0    [ wgmma ][ add ]   [ wgmma ][ add ]
+#      consumer 1             [ wgmma ][ add ]   [ wgmma ][ add ]
+#
+# Rung 3 (PARTS = 2). A second set of sums leaves no room for recipe 10's widest tile: 128 + 128 registers. Multiply
+# each slab in two halves of 128 columns, and 128 + 64 will do.
+
+PROMOTION = Snippet(
+    r"""
+__device__ void multiply_promoted(float (&sums)[BN / 2], Ring& ring, Cursor& cursor, int consumer, const Problem& p) {
+    constexpr int COLUMNS = BN / PARTS;
+    float partial[COLUMNS / 2];
+    for (int k = 0; k < p.K; k += BK) {
+        const Slab& slab = ring.slots[cursor.slot];
+        ring.full[cursor.slot].wait(cursor.parity);
+#pragma unroll
+        for (int part = 0; part < PARTS; part++) {
+            wgmma_fence();
+#pragma unroll
+            for (int step = 0; step < STEPS; step++) {
+                u64 w = wgmma_advance(b_descriptor(slab, step), part * COLUMNS * ROW_BYTES);
+                wgmma<e4m3>(partial, a_descriptor(slab, consumer, step), w, step > 0);
+            }
+            wgmma_commit();
+            wgmma_wait<0>();
+            wgmma_settle(partial);
+            if (part == PARTS - 1) {
+                release(ring, cursor.slot);
+            }
+#pragma unroll
+            for (int i = 0; i < COLUMNS / 2; i++) {
+                sums[part * COLUMNS / 2 + i] += partial[i];
+            }
+            wgmma_settle(sums);
+        }
+        cursor.advance();
+    }
+}
+""",
+    uses=[hopper.RING],
+)
+
+WGMMA = Kernel(
+    r"""
+extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER)
+scaled_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w,
+             const __grid_constant__ TensorMap y_map, OUT* y, Problem p, const float* Sx, const float* Sw,
+             const BIAS* bias) {
+    run_roles(x, w, p, [&](Ring& ring, Cursor& cursor, int consumer, int m, int n) {
+        Factors factors(Sx, Sw, bias, p, m, n);
+        float strip[BN / 2] = {};
+        if constexpr (PROMOTED) {
+            multiply_promoted(strip, ring, cursor, consumer, p);
+            factors.apply(strip, strip, ring);
+        } else {
+            SUM sums[BN / 2] = {};  // if left unset, the compiler keeps the last tile's alive, and spills
+            multiply_tile(sums, ring, cursor, consumer, p);
+            factors.apply(sums, strip, ring);
+        }
+        store_strip(strip, ring, y_map, y, p, m, n);
+    });
+}
+""",
+    uses=[FACTORS, PROMOTION],
+)
+
+
+def why_not_wgmma(a: Linear) -> str | None:
+    M, N, K = sizes(a)
+    if not is_hopper(a.x.values.device):
+        return "needs compute capability 9.0"
+    if a.x.values.dtype == torch.int8 and K > int8.MAX_INT32_K:
+        return f"past K = {int8.MAX_INT32_K} an int32 sum could overflow"
+    return None if M and N and K else "TMA takes no empty matrix"
+
+
+def wgmma(a: Linear, promoted: bool = False, widest: int = 256, tile: Any = None, kernel: Any = WGMMA, **more: Any) -> Tensor:
+    if reason := why_not_wgmma(a):
+        raise Unsupported(reason)
+    g = hopper.Gemm(padded(a.x.values), padded(a.w.values), True, None, a.dtype)  # 8-bit wgmma needs W as [N, K]
+    tile = tile or hopper.choose_tile(g, [tile for tile in hopper.TILES if widest >= tile.BN])
+    return hopper.launch_ring(
+        kernel,
+        g,
+        tile,
+        (a.x.scales, a.w.scales, a.bias),
+        SUM=torch.int32 if g.a.dtype == torch.int8 else torch.float32,
+        BIAS=a.dtype if a.bias is None else a.bias.dtype,
+        PROMOTED=promoted,
+        **{"PARTS": 2 if tile.BN > 128 else 1} | more,
+    )
+
+
+# ---- The recipe's functions ---------------------------------------------------------------------------------
+
+
+def quantize_fp8(x: Tensor, *, scale: float | None = None) -> tuple[Tensor, Tensor]:
+    """kc.quantize_fp8: each row's scale maps its largest value to 448, unless one `scale` is given for all."""
+    check_floats(x=x)
+    check_shapes(x=(x, "... K"))
+    if scale is not None and not int8.SMALLEST_SCALE <= check_number("scale", scale) <= 1 / int8.SMALLEST_SCALE:
+        raise ValueError(f"scale must be from 2^-126 to 2^126, or None for a scale for each row, not {scale}")
+    q = round_rows(int8.as_matrix(x), scale)
+    return q.values.view(x.shape), q.scales.view(x.shape[:-1])
+
+
+def checked_linear(x_q: Tensor, x_scale: Tensor, w_q: Tensor, w_scale: Tensor, *rest: Any) -> Linear:
+    """Only the dtype is new, so the bytes go through recipe 06's checks as int8."""
+    check_tensors(x_q=x_q, w_q=w_q)
+    for name, values in (("x_q", x_q), ("w_q", w_q)):
+        if values.dtype not in (torch.int8, FP8):
+            raise TypeError(f"{name} is {values.dtype}: make it with quantize_int8 or quantize_fp8")
+    if x_q.dtype != w_q.dtype:
+        raise TypeError(f"w_q is {w_q.dtype} and x_q {x_q.dtype}: quantise both with the same function")
+    a = int8.checked_linear(x_q.view(torch.int8), x_scale, w_q.view(torch.int8), w_scale, *rest)
+    x, w = (q._replace(values=q.values.view(x_q.dtype)) for q in (a.x, a.w))
+    return a._replace(x=x, w=w)
+
+
+def pays(a: Linear) -> bool:
+    """Whether this recipe is the one to use. Otherwise recipe 06 is."""
+    return a.x.values.dtype == FP8 or not why_not_wgmma(a)
+
+
+def best_rung(a: Linear) -> Callable[[Linear], Tensor]:
+    """FP8 sums are always promoted."""
+    if a.x.values.dtype == torch.int8:
+        return wgmma
+    return fp8_mma if why_not_wgmma(a) else partial(wgmma, promoted=True)
+
+
+# ---- Studies: what the accumulator loses, and what the formats lose -----------------------------------------
+
+
+def relative_error(y: Tensor, exact: Tensor) -> float:
+    return float((y - exact).norm() / exact.norm())
+
+
+def accumulator(session: Session) -> Iterator[Finding]:
+    generator, rows = torch.Generator().manual_seed(0), []
+    for signs, shape in (("mixed", torch.clone), ("all positive", torch.abs)):
+        for K in (128, 1024) if session.simulated else (128, 1024, 4096, 16384, 65536):
+            x, w = shape(torch.randn(2, 64, K, generator=generator)).to(session.device)
+            a = int8.Linear(round_rows(x), round_rows(w), None, torch.float32)
+            results = wgmma(a), wgmma(a, promoted=True), fp8_mma(a)
+            rows.append((signs, K, *(f"{relative_error(y, reference(a)):.1e}" for y in results)))
+    columns = ["products", "K", "wgmma's own sums", "promoted", "mma, in fp16"]
+    note = "Against the same FP8 values in float64. What is cut off cancels in part only if the signs are mixed."
+    yield Finding("Error of FP8 sums", columns, rows, note)
+
+
+def outliers(session: Session) -> Iterator[Finding]:
+    x, weight = torch.randn(2, 64, 256, generator=torch.Generator().manual_seed(0)).to(session.device)
+    weight[:, 0] = 0  # so that the outliers add nothing to y, and cannot dwarf the error that they cause
+    exact, rows = x.double() @ weight.double().T, []
+    for outlier in (1, 10, 30, 100, 1000):
+        x[:, 0] = outlier
+        results = (
+            multiply(int8.Linear(quantize(x), quantize(weight), None, torch.float32))
+            for quantize, multiply in ((int8.per_row, int8.fused), (round_rows, fp8_mma))
+        )
+        rows.append((outlier, *(f"{relative_error(y, exact):.1%}" for y in results)))
+    note = "Against unrounded x and W. INT8's steps are finer, until an outlier stretches them; FP8's keep their size."
+    yield Finding("A column of outliers in x, among values of size 1", ["outlier", "INT8", "FP8"], rows, note)
+
+
+# ---- Peers, cases, and the run ------------------------------------------------------------------------------
+
+
+def torch_round_rows(x: Tensor) -> Quantized:
+    scales = (x.abs().amax(-1).float() / LARGEST).clamp(min=int8.SMALLEST_SCALE)
+    return int8.Quantized((x / scales[:, None]).clamp(-LARGEST, LARGEST).to(FP8), scales)
+
+
+def judge_rounding(x: Tensor) -> Judge:
+    """Half a step is the format's own error. The kernel's is what goes beyond that, in steps."""
+    expected = (x.abs().amax(-1).double() / LARGEST).clamp(min=int8.SMALLEST_SCALE)
+
+    def judge(q: Quantized, slack: float) -> Verdict:
+        compare(q.scales / expected, torch.ones_like(expected), slack * 2.0**-22)
+        scaled = x.double() / q.scales[:, None]
+        step = torch.exp2(scaled.abs().log2().floor().clamp(min=-6) - 3)
+        excess = float(((q.values.double() - scaled).abs() / step).max()) - 0.5
+        bound = slack * 16 * 2.0**-22  # a few fp32 roundings of a quotient of up to 16 steps
+        if not excess <= bound:
+            raise Mismatch(f"a value is {excess + 0.5:.4f} steps from what it was rounded to")
+        return Verdict(max(excess, 0.0), bound)
+
+    return judge
+
+
+QUANTIZE = Ladder(
+    name="quantise",
+    inputs=int8.quantize_inputs,
+    verifier=judge_rounding,
+    work=lambda x: Work(x.nbytes + x.numel(), "GB/s"),
+    rungs=[Rung("per-row", "to e4m3, saturating", round_rows)],
+    peers=[
+        Peer("torch", lambda x: partial(torch_round_rows, x)),
+        Peer("torch.compile", lambda x: partial(torch.compile(torch_round_rows, dynamic=False), x), compiled=True),
+    ],
+    checks=[Case(torch.float16, M=9, K=1096), Case(torch.float32, M=3, K=77)],
+    counted=[Case(torch.float16, M=8, K=4096)],
+    timed=[Case(torch.float16, M=4096, K=4096)],
+    full=[Case(torch.float16, M=4096, K=4096)],
+)
+
+
+def inputs(
+    element: torch.dtype, dtype: torch.dtype, device: torch.device, M: int, N: int, K: int, whole: bool = False
+) -> tuple[Linear]:
+    """`dtype` is that of y. `whole` leaves out scales and bias, and gives FP8 integers so small that it is exact."""
+
+    def operand(rows: int) -> Quantized:
+        scales = torch.ones(rows, device=device) if whole else (0.5 + torch.rand(rows, device=device)) / 256
+        if element == torch.int8:
+            return int8.Quantized(torch.randint(-128, 128, (rows, K), dtype=element, device=device), scales)
+        if whole:
+            return int8.Quantized(torch.randint(-3, 4, (rows, K), device=device).to(FP8), scales)
+        return int8.Quantized(torch_round_rows(torch.randn(rows, K, device=device)).values, scales)
+
+    bias = None if whole else torch.randn(N, dtype=dtype, device=device)
+    return (int8.Linear(operand(M), operand(N), bias, dtype),)
+
+
+def accumulator_bound(products: int) -> float:
+    """What an FP8 tensor core may lose in a sum s of this many products of mixed signs, over the typical |s|.
+
+    It keeps 13 bits below the leading one, so each product loses anything from 0 to 2^-13 |s|, toward zero: a
+    mean square of a third of 2^-26 s^2. On its way up s^2 averages half its last value, and the losses add as a
+    random walk. Five standard deviations are 5 sqrt(products / 6) 2^-13.
+    """
+    return 2 * math.sqrt(products) * 2.0**-13
+
+
+def judge_linear(a: Linear, promoted: bool = True) -> Judge:
+    """Integer sums that fit must be exact. Otherwise y's own rounding is allowed, and FP8's accumulator."""
+    expected, K, is_fp8 = reference(a), sizes(a)[2], a.x.values.dtype == FP8
+    x, w = a.x.values.double(), a.w.values.double()
+    bound = BOUNDS[a.dtype] + (accumulator_bound(min(K, SLAB) if promoted else K) if is_fp8 else 0)
+    if a.dtype == torch.float32 and not x.frac().any() and not w.frac().any() and expected.equal(x @ w.T):
+        bound *= bool((x.abs() @ w.abs().T > 2 ** (13 if is_fp8 else 24)).any())
+    return lambda y, slack: (
+        compare(y, expected, slack * bound) if y.is_floating_point() else compare(y, x @ w.T, 0.0)
+    )
+
+
+def scaled_mm(a: Linear, fast: bool) -> Callable[[], Tensor]:
+    arguments = a.x.values, a.w.values.T, a.x.scales[:, None], a.w.scales[None, :], a.bias
+    return partial(torch._scaled_mm, *arguments, out_dtype=a.dtype, use_fast_accum=fast)
+
+
+def linear_ladder(name: str, element: torch.dtype, promoted: bool, rungs: list[Rung], peer: Peer) -> Ladder:
+    return Ladder(
+        name=name,
+        inputs=partial(inputs, element),
+        verifier=partial(judge_linear, promoted=promoted),
+        work=lambda a: Work(2 * math.prod(sizes(a)), "TFLOP/s" if element == FP8 else "TOP/s"),
+        rungs=rungs,
+        peers=[peer],
+        checks=[
+            Case(torch.float32, M=135, N=79, K=656, whole=True),
+            Case(torch.bfloat16, M=70, N=264, K=144),
+            Case(torch.float32, M=35, N=79, K=19, whole=True),
+        ],
+        counted=[Case(torch.bfloat16, M=256, N=256, K=256)],
+        timed=[Case(torch.bfloat16, M=4096, N=4096, K=4096)],
+        full=[Case(torch.bfloat16, M=side, N=side, K=side) for side in (4096, 8192)],
+    )
+
+
+INT8 = linear_ladder(
+    "int8",
+    torch.int8,
+    promoted=False,
+    rungs=[Rung("mma", "recipe 06's best", int8.fused), Rung("wgmma", "recipe 10's ring, on bytes", wgmma)],
+    peer=Peer("torch._int_mm (no scaling)", lambda a: partial(torch._int_mm, a.x.values, a.w.values.T)),
+)
+FAST = linear_ladder(
+    "fp8, short sums",
+    FP8,
+    promoted=False,
+    rungs=[Rung("wgmma", "the tensor cores' own sums", wgmma)],
+    peer=Peer("torch._scaled_mm, fast sums", partial(scaled_mm, fast=True)),
+)
+PRECISE = linear_ladder(
+    "fp8, promoted",
+    FP8,
+    promoted=True,
+    rungs=[
+        Rung("mma", "on every card", fp8_mma),
+        Rung("promoted", "wgmma; each slab added in fp32", partial(wgmma, promoted=True, widest=128)),
+        Rung("halves", "a wide tile, half at a time", partial(wgmma, promoted=True)),
+    ],
+    peer=Peer("torch._scaled_mm", partial(scaled_mm, fast=False)),
+)
+RECIPE = Recipe([PRECISE, FAST, INT8, QUANTIZE], [Study("accumulator", accumulator), Study("outliers", outliers)])
+
+if __name__ == "__main__":
+    main(RECIPE)
