@@ -230,28 +230,24 @@ struct Task {
 
 MERGE = Kernel(
     r"""
-// LANES neighbouring threads for each element of the output. Each folds in every LANES-th split, by the same
-// rescaling that folds in a tile of keys, and then they fold in one another.
+// The merge is attention again: split s has the score m_s and the value (O_s, l_s). LANES neighbouring threads
+// take an element of the output. Each folds in every LANES-th split, and then they fold in one another.
 extern "C" __global__ void merge(const float* partial, T* out, i64 elements, int splits, int d) {
     i64 element = min(global_thread_id() / LANES, elements - 1);  // spare threads stay for the shuffles
     int c = element % d;
     partial += element / d * splits * (d + 2);
-    float O = 0.0f;
-    float l = 0.0f;
-    float m = -INFINITY;
+    float sums[2] = {};  // O and l
+    float m = -INFINITY, unused = 0.0f;
 #pragma unroll 4
     for (int s = threadIdx.x % LANES; s < splits; s += LANES) {
-        const float* split = partial + s * (d + 2);
-        float m_new = max(m, split[d]);
-        float alpha = fast_exp2(m - shift_for(m_new));
-        float weight = fast_exp2(split[d] - shift_for(m_new));
-        O = alpha * O + weight * split[c];
-        l = alpha * l + weight * split[d + 1];
-        m = m_new;
+        float w[1] = {partial[s * (d + 2) + d]};
+        softmax_step<1>(w, sums, m, unused);
+        sums[0] += w[0] * partial[s * (d + 2) + c];
+        sums[1] += w[0] * partial[s * (d + 2) + d + 1];
     }
     float weight = fast_exp2(m - shift_for(warp_max<LANES>(m)));
-    O = warp_sum<LANES>(weight * O);
-    l = warp_sum<LANES>(weight * l);
+    float O = warp_sum<LANES>(weight * sums[0]);
+    float l = warp_sum<LANES>(weight * sums[1]);
     if (global_thread_id() == element * LANES) {
         out[element] = T(O * reciprocal_or_zero(l));
     }
@@ -386,23 +382,26 @@ def decode_plain(a: Decode, split: bool = True, grouped: bool = True) -> Tensor:
 # Rung 5 (STAGES). Bandwidth is bytes in flight over latency, and while a warp of rung 4 computes it has none in
 # flight. Keep a ring of tiles in shared memory, and start each copy STAGES - 1 turns before it is needed:
 #
-#      stage 0   | copy 0 ......| use 0 | copy 3 ..............| use 3 |
-#      stage 1   | copy 1 ..............| use 1 | copy 4 ..............|
-#      stage 2   | copy 2 ......................| use 2 | copy 5 .......
+#      stage 0   | copy 0 ........| use 0 | copy 2 ........| use 2 |
+#      stage 1   | copy 1 ................| use 1 | copy 3 ........| use 3 |
+#
+# Other warps on the SM already cover for one that computes, so the gain is small: half as many warps now do, and
+# leave half as many splits to merge.
 
 DECODE_MMA = Kernel(
     r"""
 constexpr int CHUNK = 8;      // elements in 16 bytes
 constexpr int TILE = Bc * D;  // elements in K_j, and in V_j
+static_assert(Bc == 16, "a tile is as many keys as one mma sums over");
 
 // Chunk c of row r is stored at place c ^ (r & 7), so that ldmatrix meets no bank conflict.
 __device__ T* chunk_at(T* tile, int row, int chunk) {
     return tile + row * D + (chunk ^ (row & 7)) * CHUNK;
 }
 
-// The address that this lane gives ldmatrix for the 16 x 16 square at (row, column) of a tile.
-__device__ T* square_at(T* tile, int row, int column) {
-    return chunk_at(tile, row + lane_id() % 16, column / CHUNK + lane_id() / 16);
+// The address that this lane gives ldmatrix for the 16 x 16 square that starts at a column of a tile.
+__device__ T* square_at(T* tile, int column) {
+    return chunk_at(tile, lane_id() % 16, column / CHUNK + lane_id() / 16);
 }
 
 // Starts copying `rows` rows of d values into a tile; zeros fill the rest. Eight lanes take 128 bytes of a row.
@@ -439,32 +438,26 @@ __device__ void multiply_add(float (&C)[2][COLUMNS], int n, const u32 (&a)[4], u
 }
 
 // S = Q K^T. K is stored a key a row, which is how mma wants its B.
-__device__ void multiply_keys(float (&S)[2][Bc / 4], const u32 (&Q)[D / 16][4], T* K_j) {
+__device__ void multiply_keys(float (&S)[2][4], const u32 (&Q)[D / 16][4], T* K_j) {
 #pragma unroll
     for (int c = 0; c < D / 16; c++) {
-#pragma unroll
-        for (int n = 0; n < Bc / 8; n += 2) {
-            u32 b[4];
-            ldmatrix(b, square_at(K_j, 8 * n, 16 * c));
-            multiply_add(S, n, Q[c], b[0], b[2]);
-            multiply_add(S, n + 1, Q[c], b[1], b[3]);
-        }
+        u32 b[4];
+        ldmatrix(b, square_at(K_j, 16 * c));
+        multiply_add(S, 0, Q[c], b[0], b[2]);
+        multiply_add(S, 1, Q[c], b[1], b[3]);
     }
 }
 
 // O += P V. Here the sum runs over the keys, down the rows of V, so ldmatrix transposes.
-__device__ void multiply_values(float (&O)[2][D / 4], const float (&P)[2][Bc / 4], T* V_j) {
+__device__ void multiply_values(float (&O)[2][D / 4], const float (&P)[2][4], T* V_j) {
+    u32 a[4] = {pack2<T>(P[0][0], P[0][1]), pack2<T>(P[1][0], P[1][1]),
+                pack2<T>(P[0][2], P[0][3]), pack2<T>(P[1][2], P[1][3])};
 #pragma unroll
-    for (int x = 0; x < Bc / 4; x += 4) {
-        u32 a[4] = {pack2<T>(P[0][x], P[0][x + 1]), pack2<T>(P[1][x], P[1][x + 1]),
-                    pack2<T>(P[0][x + 2], P[0][x + 3]), pack2<T>(P[1][x + 2], P[1][x + 3])};
-#pragma unroll
-        for (int n = 0; n < D / 8; n += 2) {
-            u32 b[4];
-            ldmatrix_transposed(b, square_at(V_j, 4 * x, 8 * n));
-            multiply_add(O, n, a, b[0], b[1]);
-            multiply_add(O, n + 1, a, b[2], b[3]);
-        }
+    for (int n = 0; n < D / 8; n += 2) {
+        u32 b[4];
+        ldmatrix_transposed(b, square_at(V_j, 8 * n));
+        multiply_add(O, n, a, b[0], b[1]);
+        multiply_add(O, n + 1, a, b[2], b[3]);
     }
 }
 
@@ -502,11 +495,11 @@ decode_mma(const T* q, const T* k, const T* v, const Length* lengths, T* out, fl
         cp_async_wait<STAGES - 1>();
         __syncthreads();  // every lane's part of K_j and V_j has arrived
 
-        float S[2][Bc / 4] = {};
+        float S[2][4] = {};
         multiply_keys(S, Q, stage_of(j));
 #pragma unroll
         for (int r = 0; r < 2; r++) {
-            for (int x = 0; x < Bc / 4; x++) {
+            for (int x = 0; x < 4; x++) {
                 S[r][x] = score(S[r][x], j + column_of(x) < task.keys, p);
             }
             softmax_step<4>(S[r], O[r], m[r], l[r]);
@@ -530,13 +523,13 @@ def why_not_tensor_cores(a: Decode) -> str | None:
     return None
 
 
-def decode_mma(a: Decode, stages: int = 3, Bc: int = 16, blocks: int = 8) -> Tensor:
+def decode_mma(a: Decode, pipelined: bool = True) -> Tensor:
     if reason := why_not_tensor_cores(a):
         raise Unsupported(reason)
-    card, D = card_of(a.q.device), a.D
-    stages = stages if card.arch >= 80 else 1  # without cp.async a ring would only take up room
-    shared = stages * 2 * Bc * D * a.q.element_size()
-    return attend(DECODE_MMA, a, 16, blocks, shared=shared, D=D, Bc=Bc, STAGES=stages)
+    Bc, stages = 16, 2 if pipelined and card_of(a.q.device).arch >= 80 else 1  # sm_75 has no cp.async
+    shared = stages * 2 * Bc * a.D * a.q.element_size()
+    blocks = 8 if shared <= 8192 else 4  # 64 KB of tiles an SM keep the memory busy; more only lengthen the merge
+    return attend(DECODE_MMA, a, HEADS=16, blocks_an_sm=blocks, shared=shared, D=a.D, Bc=Bc, STAGES=stages)
 
 
 # ---- The recipe's function ----------------------------------------------------------------------------------
@@ -699,7 +692,7 @@ LADDER = Ladder(
         Rung("per-head", "a warp for each query head", partial(decode_plain, split=False, grouped=False)),
         Rung("split", "split the keys to fill the GPU", partial(decode_plain, grouped=False)),
         Rung("grouped", "a KV head read once for its group", decode_plain),
-        Rung("mma", "the group as the rows of an mma", partial(decode_mma, stages=1)),
+        Rung("mma", "the group as the rows of an mma", partial(decode_mma, pipelined=False)),
         Rung("pipelined", "a ring of tiles in flight", decode_mma),
     ],
     peers=[

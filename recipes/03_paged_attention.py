@@ -103,15 +103,14 @@ class Paged(NamedTuple):
 
 def reference(a: Paged) -> Tensor:
     out = torch.zeros_like(a.q, dtype=torch.float64)
-    (Nq, _), (_, page_size, Hkv, _) = a.q.shape[2:], a.k_pages.shape
+    (_, Hq, Nq, _), page_size = a.q.shape, a.k_pages.shape[1]
     for b, length in enumerate(a.lengths.clamp(0, a.capacity).tolist()):
         pages = a.block_table[b, : ceil_div(length, page_size)]
         hidden = ~torch.ones(Nq, length, dtype=torch.bool, device=out.device).tril(length - Nq)
-        for h in range(Hkv):
-            K, V = (pool[pages, :, h].flatten(0, 1)[:length].double() for pool in (a.k_pages, a.v_pages))
-            heads = slice(h * a.group, (h + 1) * a.group)
-            S = (a.scale * a.q[b, heads].double() @ K.T).masked_fill(hidden, -math.inf)
-            out[b, heads] = S.softmax(-1).masked_fill(hidden, 0) @ V
+        K, V = (x[pages].flatten(0, 1)[:length].double().transpose(0, 1) for x in (a.k_pages, a.v_pages))
+        for h in range(Hq):
+            S = (a.scale * a.q[b, h].double() @ K[h // a.group].T).masked_fill(hidden, -math.inf)
+            out[b, h] = S.softmax(-1).masked_fill(hidden, 0) @ V[h // a.group]
     return out
 
 
@@ -141,14 +140,13 @@ class PageAllocator:
         self.references = [0] * pages
         self.tables: dict[int, list[int]] = {}
         self.lengths: dict[int, int] = {}
-        self._next_sequence = 0
+        self._newest = -1
 
     def add(self) -> int:
         """A new sequence, with no tokens and no pages."""
-        sequence = self._next_sequence
-        self._next_sequence += 1
-        self.tables[sequence], self.lengths[sequence] = [], 0
-        return sequence
+        self._newest += 1
+        self.tables[self._newest], self.lengths[self._newest] = [], 0
+        return self._newest
 
     def fork(self, parent: int) -> int:
         self.check_live([parent])
@@ -303,7 +301,8 @@ class PagedKVCache:
 
     def add(self, k: Tensor, v: Tensor) -> int:
         """Starts a sequence with the tokens k and v, [n, Hkv, d], and returns its number."""
-        self._check_tokens(k, v, "n Hkv d")
+        check_tensors(k=k, v=v)
+        check_shapes(k=(k, "n Hkv d"), v=(v, "n Hkv d"))
         sequence = self.allocator.add()
         try:
             self.append([sequence], k[None], v[None])
@@ -315,8 +314,9 @@ class PagedKVCache:
     def append(self, sequences: Sequence[int], k: Tensor, v: Tensor) -> None:
         """Adds to each of B sequences one token, [B, Hkv, d], or n tokens, [B, n, Hkv, d]."""
         self.allocator.check_live(sequences)
-        check_tensors(k=k)
-        self._check_tokens(k, v, "B n Hkv d" if k.dim() > 3 else "B Hkv d")
+        check_floats(cache=self.k_pages, k=k, v=v)
+        shape = "B n Hkv d" if k.dim() > 3 else "B Hkv d"
+        check_shapes(cache=(self.k_pages, POOL), k=(k, shape), v=(v, shape))
         if not len(set(sequences)) == len(sequences) == len(k):
             raise ValueError(f"sequences must name {len(k)} different sequences, one for each row of k")
         counts = dict.fromkeys(sequences, k.shape[1] if k.dim() == 4 else 1)
@@ -339,20 +339,15 @@ class PagedKVCache:
         lengths = self._tensor([self.allocator.lengths[sequence] for sequence in sequences])
         return self.k_pages, self.v_pages, table if sequences else table.view(0, 0), lengths
 
-    def _check_tokens(self, k: Tensor, v: Tensor, shape: str) -> None:
-        check_floats(cache=self.k_pages, k=k, v=v)
-        check_shapes(cache=(self.k_pages, POOL), k=(k, shape), v=(v, shape))
-
     def _tensor(self, numbers: list[int] | list[list[int]]) -> Tensor:
         return torch.tensor(numbers, dtype=torch.int64, device=self.k_pages.device)
 
 
 # ---- What all rungs share: a block's task, and the merge ----------------------------------------------------
-#
 # A KV head serves Nq * G queries. Number them token by token; a block takes Br of them through one split of the
 # keys, as in recipe 02. With Nq = 2, G = 2 and a length of 5:
 #
-#                         key   0 1 2 3 4
+#                          key   0 1 2 3 4
 #      query 0: token 0, head 0   x x x x .       The queries are the newest tokens, and their own keys are
 #      query 1: token 0, head 1   x x x x .       already in the pool. Each sees a prefix of the keys.
 #      query 2: token 1, head 0   x x x x x
@@ -482,28 +477,24 @@ struct Task {
 
 MERGE = Kernel(
     r"""
-// LANES neighbouring threads for each element of the output. Each folds in every LANES-th split, by the same
-// rescaling that folds in a tile of keys, and then they fold in one another.
+// The merge is attention again: split s has the score m_s and the value (O_s, l_s). LANES neighbouring threads
+// take an element of the output. Each folds in every LANES-th split, and then they fold in one another.
 extern "C" __global__ void merge(const float* partial, T* out, i64 elements, int splits, int d) {
     i64 element = min(global_thread_id() / LANES, elements - 1);  // spare threads stay for the shuffles
     int c = element % d;
     partial += element / d * splits * (d + 2);
-    float O = 0.0f;
-    float l = 0.0f;
-    float m = -INFINITY;
+    float sums[2] = {};  // O and l
+    float m = -INFINITY, unused = 0.0f;
 #pragma unroll 4
     for (int s = threadIdx.x % LANES; s < splits; s += LANES) {
-        const float* split = partial + s * (d + 2);
-        float m_new = max(m, split[d]);
-        float alpha = fast_exp2(m - shift_for(m_new));
-        float weight = fast_exp2(split[d] - shift_for(m_new));
-        O = alpha * O + weight * split[c];
-        l = alpha * l + weight * split[d + 1];
-        m = m_new;
+        float w[1] = {partial[s * (d + 2) + d]};
+        softmax_step<1>(w, sums, m, unused);
+        sums[0] += w[0] * partial[s * (d + 2) + c];
+        sums[1] += w[0] * partial[s * (d + 2) + d + 1];
     }
     float weight = fast_exp2(m - shift_for(warp_max<LANES>(m)));
-    O = warp_sum<LANES>(weight * O);
-    l = warp_sum<LANES>(weight * l);
+    float O = warp_sum<LANES>(weight * sums[0]);
+    float l = warp_sum<LANES>(weight * sums[1]);
     if (global_thread_id() == element * LANES) {
         out[element] = T(O * reciprocal_or_zero(l));
     }
@@ -531,15 +522,14 @@ def attend(kernel: Kernel, a: Paged, Br: int, threads: int, blocks_an_sm: int, *
     defines |= {"PAGE_SIZE": max(page_size, 1), "D": a.D, "Br": Br}
     kernel((tasks, splits), threads, arguments, T=T, Page=table.dtype, Length=a.lengths.dtype, **defines)
     if splits > 1:
-        lanes, threads = 1 if splits <= 8 else 8, 256
-        blocks = ceil_div(out.numel() * lanes, threads)
-        MERGE(blocks, threads, (partial, out, out.numel(), splits, d), T=T, LANES=lanes)
+        lanes = 1 if splits <= 8 else 8
+        MERGE(ceil_div(out.numel() * lanes, 256), 256, (partial, out, out.numel(), splits, d), T=T, LANES=lanes)
     return out
 
 
-# ---- Rung 1: in place ---------------------------------------------------------------------------------------
-# Rung 3 of recipe 02, with one more step to each key: look up its page. A block is one warp, and lane i owns
-# columns i, i + 32, ... of q, k, v and O. This rung takes every input.
+# ---- Rung 1: a lookup for each key --------------------------------------------------------------------------
+# A block is one warp, which takes up to four queries through its split a key at a time. Lane i owns columns i,
+# i + 32, ... of q, k, v and O, so a row is read in whole sectors. This rung takes every input.
 
 PAGED_PLAIN = Kernel(
     r"""
@@ -620,21 +610,21 @@ PAGED_MMA = Kernel(
     r"""
 constexpr int THREADS = Br / 16 * WARP_SIZE;
 constexpr int CHUNK = 8;      // elements in 16 bytes
-constexpr int TILE = Bc * D;  // elements in K_j, and in V_j
+constexpr int TILE = Bc * D;  // elements in K_j, and in V_j. Bc is 16, the depth of one mma
 
 // Chunk c of row r is stored at place c ^ (r & 7), so that ldmatrix meets no bank conflict.
 __device__ T* chunk_at(T* tile, int row, int chunk) {
     return tile + row * D + (chunk ^ (row & 7)) * CHUNK;
 }
 
-// The address that this lane gives ldmatrix for the 16 x 16 square at (row, column) of a tile.
-__device__ T* square_at(T* tile, int row, int column) {
-    return chunk_at(tile, row + lane_id() % 16, column / CHUNK + lane_id() / 16);
+// The address that this lane gives ldmatrix for the 16 x 16 square that starts at a column of a tile.
+__device__ T* square_at(T* tile, int column) {
+    return chunk_at(tile, lane_id() % 16, column / CHUNK + lane_id() / 16);
 }
 
 // Starts copying keys j to j + Bc - 1, and their values; zeros stand for those that have no page. Eight threads
 // take a row, 128 bytes at a time. All the lookups come first, so that their trips to memory overlap.
-__device__ void copy_tiles(T* K_j, T* V_j, const T* k, const T* v, const Page* table, const Task& task, int j) {
+__device__ void start_copy(T* K_j, const T* k, const T* v, const Page* table, const Task& task, int j) {
     constexpr int ROWS_AT_ONCE = THREADS / 8;
     i64 pages[Bc / ROWS_AT_ONCE];
 #pragma unroll
@@ -651,9 +641,10 @@ __device__ void copy_tiles(T* K_j, T* V_j, const T* k, const T* v, const Page* t
             int chunk = c + threadIdx.x % 8;
             bool valid = pages[i] < task.p.pools.pages && chunk * CHUNK < task.p.pools.d;
             cp_async(chunk_at(K_j, row, chunk), key + chunk * CHUNK, valid);
-            cp_async(chunk_at(V_j, row, chunk), value + chunk * CHUNK, valid);
+            cp_async(chunk_at(K_j + TILE, row, chunk), value + chunk * CHUNK, valid);
         }
     }
+    cp_async_commit();
 }
 
 // A lane works on two of its warp's queries, r = 0 and 1, and shares each with three neighbours.
@@ -675,50 +666,14 @@ __device__ void multiply_add(float (&C)[2][COLUMNS], int n, const u32 (&a)[4], u
     }
 }
 
-// S = Q K^T. K is stored a key a row, which is how mma wants its B.
-__device__ void multiply_keys(float (&S)[2][Bc / 4], const u32 (&Q)[D / 16][4], T* K_j) {
-#pragma unroll
-    for (int c = 0; c < D / 16; c++) {
-#pragma unroll
-        for (int n = 0; n < Bc / 8; n += 2) {
-            u32 b[4];
-            ldmatrix(b, square_at(K_j, 8 * n, 16 * c));
-            multiply_add(S, n, Q[c], b[0], b[2]);
-            multiply_add(S, n + 1, Q[c], b[1], b[3]);
-        }
-    }
-}
-
-// O += P V. Here the sum runs over the keys, down the rows of V, so ldmatrix transposes.
-__device__ void multiply_values(float (&O)[2][D / 4], const float (&P)[2][Bc / 4], T* V_j) {
-#pragma unroll
-    for (int x = 0; x < Bc / 4; x += 4) {
-        u32 a[4] = {pack2<T>(P[0][x], P[0][x + 1]), pack2<T>(P[1][x], P[1][x + 1]),
-                    pack2<T>(P[0][x + 2], P[0][x + 3]), pack2<T>(P[1][x + 2], P[1][x + 3])};
-#pragma unroll
-        for (int n = 0; n < D / 8; n += 2) {
-            u32 b[4];
-            ldmatrix_transposed(b, square_at(V_j, 4 * x, 8 * n));
-            multiply_add(O, n, a, b[0], b[1]);
-            multiply_add(O, n + 1, a, b[2], b[3]);
-        }
-    }
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS)
 paged_mma(const T* q, const T* k, const T* v, const Page* table, const Length* lengths, T* out, float* partial,
           Problem p) {
     extern __shared__ __align__(128) T ring[];  // STAGES times K_j and V_j
     Task task(p, lengths);
     auto stage_of = [&](int j) { return ring + j / Bc % STAGES * 2 * TILE; };
-    auto start_copy = [&](int j) {
-        if (j < task.end) {
-            copy_tiles(stage_of(j), stage_of(j) + TILE, k, v, table, task, j);
-        }
-        cp_async_commit();  // even an empty group: the wait below counts groups
-    };
-    for (int stage = 0; stage < STAGES - 1; stage++) {
-        start_copy(task.begin + stage * Bc);
+    for (int j = task.begin; j < task.begin + (STAGES - 1) * Bc; j += Bc) {
+        start_copy(stage_of(j), k, v, table, task, j);
     }
 
     Query mine[2] = {task.query(row_of(0)), task.query(row_of(1))};
@@ -737,22 +692,37 @@ paged_mma(const T* q, const T* k, const T* v, const Page* table, const Length* l
     float m[2] = {-INFINITY, -INFINITY};
 
     for (int j = task.begin; j < task.end; j += Bc) {
-        start_copy(j + (STAGES - 1) * Bc);
+        start_copy(stage_of(j + (STAGES - 1) * Bc), k, v, table, task, j + (STAGES - 1) * Bc);
         cp_async_wait<STAGES - 1>();
         __syncthreads();  // every thread's part of K_j and V_j has arrived
 
-        float S[2][Bc / 4] = {};
-        multiply_keys(S, Q, stage_of(j));
+        float S[2][4] = {};
+#pragma unroll
+        for (int c = 0; c < D / 16; c++) {  // S = Q K_j^T
+            u32 b[4];
+            ldmatrix(b, square_at(stage_of(j), 16 * c));
+            multiply_add(S, 0, Q[c], b[0], b[2]);
+            multiply_add(S, 1, Q[c], b[1], b[3]);
+        }
 #pragma unroll
         for (int r = 0; r < 2; r++) {
-            for (int x = 0; x < Bc / 4; x++) {
+            for (int x = 0; x < 4; x++) {
                 S[r][x] = score(S[r][x], j + column_of(x) < mine[r].keys, p);
             }
             softmax_step<4>(S[r], O[r], m[r], l[r]);
         }
-        multiply_values(O, S, stage_of(j) + TILE);
+        u32 P[4] = {pack2<T>(S[0][0], S[0][1]), pack2<T>(S[1][0], S[1][1]),
+                    pack2<T>(S[0][2], S[0][3]), pack2<T>(S[1][2], S[1][3])};
+#pragma unroll
+        for (int n = 0; n < D / 8; n += 2) {  // O += P V_j
+            u32 b[4];
+            ldmatrix_transposed(b, square_at(stage_of(j) + TILE, 8 * n));
+            multiply_add(O, n, P, b[0], b[1]);
+            multiply_add(O, n + 1, P, b[2], b[3]);
+        }
         __syncthreads();  // every thread is done with this stage, which the next copy overwrites
     }
+    cp_async_wait<0>();  // for the tiles of zeros that were started past the end
     task.store(out, partial, row_of(0), O[0], m[0], warp_sum<4>(l[0]));
     task.store(out, partial, row_of(1), O[1], m[1], warp_sum<4>(l[1]));
 }
@@ -769,15 +739,13 @@ def why_not_tensor_cores(a: Paged) -> str | None:
     return None
 
 
-def paged_mma(a: Paged, stages: int = 3, Bc: int = 0, blocks: int = 8) -> Tensor:
+def paged_mma(a: Paged, pipelined: bool = True) -> Tensor:
     if reason := why_not_tensor_cores(a):
         raise Unsupported(reason)
-    card, D = card_of(a.q.device), a.D
-    warps = 1 if a.q.shape[2] * a.group <= 16 else 4
-    Bc = Bc or (16 if warps == 1 or D == 256 else 32)
-    stages = stages if card.arch >= 80 else 1  # without cp.async a ring would only take up room
-    shared = stages * 2 * Bc * D * a.q.element_size()
-    return attend(PAGED_MMA, a, 16 * warps, 32 * warps, blocks // warps, shared=shared, Bc=Bc, STAGES=stages)
+    Bc, stages = 16, 2 if pipelined and card_of(a.q.device).arch >= 80 else 1  # sm_75 has no cp.async
+    shared = stages * 2 * Bc * a.D * a.q.element_size()
+    warps, blocks = (4, 2) if a.q.shape[2] * a.group > 16 else (1, 8 if shared <= 8192 else 4)
+    return attend(PAGED_MMA, a, 16 * warps, 32 * warps, blocks, shared=shared, Bc=Bc, STAGES=stages)
 
 
 # ---- The recipe's function ----------------------------------------------------------------------------------
@@ -906,7 +874,7 @@ LADDER = Ladder(
     work=work,
     rungs=[
         Rung("plain", "look up each key's page", paged_plain),
-        Rung("mma", "scattered rows into dense tiles", partial(paged_mma, stages=1)),
+        Rung("mma", "scattered rows into dense tiles", partial(paged_mma, pipelined=False)),
         Rung("pipelined", "a ring of tiles in flight", paged_mma),
     ],
     peers=[

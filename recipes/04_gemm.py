@@ -23,10 +23,11 @@ Paper     [1] Volkov, Demmel 2008, Benchmarking GPUs to Tune Dense Linear Algebr
               BM x BN      a block    shared memory    slabs of A and B        STAGES slabs of each
               WM x WN      a warp     registers        TM x TN sums a lane     16 x 8 mma fragments
 
-Limits    No batches and no TF32. Tensor cores and the rungs for a few rows need rows of whole, aligned 16-byte
-          vectors; rung 5 takes all the rest, at fp32's speed. The rungs for a few rows need B as [N, K]. K is
-          never split between blocks, so a small C with a very long K leaves most of the GPU idle. On an H100,
-          cuBLAS uses instructions (wgmma, TMA) that these portable kernels do not, and is well ahead in 16 bits.
+          There are three ladders: fp32 (rungs 1 to 5), 16 bits (6 to 8), and a few rows (9 and 10).
+Limits    No batches and no TF32. Rungs 6 to 10 need the rows of A and B to be whole, aligned 16-byte vectors; rung
+          5 takes all the rest, at fp32's speed. Rungs 9 and 10 need B as [N, K]. K is never split between blocks,
+          so a small C with a long K leaves much of the GPU idle. On an H100, cuBLAS uses instructions (wgmma,
+          TMA) that these portable kernels do not, and is well ahead in 16 bits.
 Try       1. Delete the second barrier of rung 2, and run with --simulate: it names the race.
           2. Set PAD to 0 in rung 3, and run with --lines: the transposing store to shared memory gains conflicts.
           3. In `multiply_tile`, wait with STAGES - 1 in place of STAGES - 2. A GPU may well still give the right
@@ -207,7 +208,8 @@ def shared_tiles(g: Gemm) -> Tensor:
 # ---- Rungs 3, 4 and 5: tiles in registers, warp tiles, prefetch ---------------------------------------------
 # Rung 3. Rung 2 still reads two numbers, now from shared memory, for each multiply-add. Give a thread TM x TN
 # sums: TM + TN numbers then feed TM * TN multiply-adds. Both slabs are stored with a row for each k, so that the
-# numbers a thread wants are neighbours, and come four to a load.
+# numbers a thread wants are neighbours, and come four to a load. A matrix whose rows run along K is therefore
+# transposed on its way in.
 #
 # Rung 4 (WARP_TILES). In rung 3 a thread's columns are all adjacent, so the lanes' loads lie TN words apart and
 # collide in the banks. Arrange the lanes 4 x 8, and deal the warp's tile out to them in squares of 4 x 4:
@@ -402,8 +404,8 @@ def store_width(g: Gemm) -> int:
     return 1 if g.sizes[1] % per_vector else per_vector
 
 
-def register_tiles(g: Gemm, warp_tiles: bool = True, prefetch: bool = True, tile=None) -> Tensor:
-    BM, BN, BK, TM, TN = tile or choose_tile(g, FP32_TILES)
+def register_tiles(g: Gemm, warp_tiles: bool = True, prefetch: bool = True) -> Tensor:
+    BM, BN, BK, TM, TN = choose_tile(g, FP32_TILES)
     vectors = warp_tiles and g.a.dtype == torch.float32
     return launch(
         REGISTER_TILES,
@@ -661,24 +663,22 @@ def why_not_tensor_cores(g: Gemm) -> str | None:
     return None if g.aligned else "needs rows aligned to 16 bytes"
 
 
-def plan_mma(
-    g: Gemm, swizzled: bool = True, pipelined: bool = True, tile=None
-) -> tuple[int, int, int, dict[str, int]]:
+def plan_mma(g: Gemm, swizzled: bool = True, pipelined: bool = True) -> tuple[int, int, int, dict[str, Define]]:
     """The blocks, threads, bytes of shared memory and defines of a kernel made from MMA_TILE."""
     if reason := why_not_tensor_cores(g):
         raise Unsupported(reason)
     card = card_of(g.a.device)
     fewest = 3 if card.arch >= 80 else 2  # without cp.async, a longer ring gains nothing
-    tile = tile or choose_tile(g, [t for t in MMA_TILES if fewest * stage_bytes(t) <= card.shared_limit])
+    tile = choose_tile(g, [t for t in MMA_TILES if fewest * stage_bytes(t) <= card.shared_limit])
     BM, BN, BK, WM, WN, stages = tile
     stages = min(stages, card.shared_limit // stage_bytes(tile)) if pipelined and card.arch >= 80 else 2
-    defines = {"BM": BM, "BN": BN, "BK": BK, "WM": WM, "WN": WN, "STAGES": stages}
+    defines: dict[str, Define] = {"BM": BM, "BN": BN, "BK": BK, "WM": WM, "WN": WN, "STAGES": stages}
     defines |= {"STORE_WIDTH": store_width(g), "SWIZZLED": swizzled, "PIPELINED": pipelined}
     return count_tiles(g, BM, BN), 32 * (BM // WM) * (BN // WN), stages * stage_bytes(tile), defines
 
 
-def tensor_cores(g: Gemm, swizzled: bool = True, pipelined: bool = True, **knobs) -> Tensor:
-    blocks, threads, shared, defines = plan_mma(g, swizzled, pipelined, **knobs)
+def tensor_cores(g: Gemm, swizzled: bool = True, pipelined: bool = True) -> Tensor:
+    blocks, threads, shared, defines = plan_mma(g, swizzled, pipelined)
     return launch(TENSOR_CORES, g, blocks, threads, shared, **defines)
 
 
@@ -697,17 +697,8 @@ FEW_ROWS = Snippet(
 constexpr int CHUNK = Vec<T>::SIZE;
 
 // 16 bytes at (row, k) of a matrix with `rows` rows of K, or zeros if that is outside it.
-template <int HINT = 0>
 __device__ Vec<T> chunk_or_zeros(const T* matrix, i64 stride, int row, int rows, int k, int K) {
-    const T* at = matrix + row * stride + k;
-    Vec<T> v = {};
-    if (row < rows && k < K) {
-        if constexpr (HINT == 0) v = Vec<T>::load(at);
-        if constexpr (HINT == 1) asm("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3]) : "l"(at));
-        if constexpr (HINT == 2) asm("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3]) : "l"(at));
-        if constexpr (HINT == 3) asm("ld.global.cs.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3]) : "l"(at));
-    }
-    return v;
+    return row < rows && k < K ? Vec<T>::load(matrix + row * stride + k) : Vec<T>{};
 }
 
 // Adds up the warps' sums over their shares of K, and stores the tile at (m, n). A thread stays in column
@@ -730,19 +721,19 @@ __device__ void store_total(float (&shares)[WARPS][BM][BN], float own_bias, OUT*
 
 GEMV = Kernel(
     r"""
-extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE, MB)
+// The 1 asks for only one block an SM. Without it the compiler saves registers by waiting for each load in turn.
+extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE, 1)
 gemv(const T* __restrict__ a, const T* __restrict__ b, const T* bias, OUT* c, Problem p) {
     __shared__ float shares[WARPS][BM][BN];
     auto [m, n] = tile_corner<BM, BN>(p);
     float own_bias = bias_at(bias, p, n + threadIdx.x % BN);
     float sums[BM][BN] = {};
-    constexpr int U = DEPTH;
-#pragma unroll U
+#pragma unroll 2
     for (int k = threadIdx.x * CHUNK; k < p.K; k += WARPS * WARP_SIZE * CHUNK) {
-        Vec<T> B[BN];
+        Vec<T> B[BN];  // past the edge, the last row stands in: that needs no branch, and its sums are not stored
 #pragma unroll
         for (int j = 0; j < BN; j++) {
-            B[j] = Vec<T>::load(b + min(n + j, p.N - 1) * p.ldb + k);  // repeats the last row; never stored
+            B[j] = Vec<T>::load(b + min(n + j, p.N - 1) * p.ldb + k);
         }
 #pragma unroll
         for (int i = 0; i < BM; i++) {
@@ -771,9 +762,26 @@ gemv(const T* __restrict__ a, const T* __restrict__ b, const T* bias, OUT* c, Pr
 
 GEMV_MMA = Kernel(
     r"""
+constexpr int SWEEP = 4 * CHUNK;  // four lanes share a row, and take this much of it with a load each
+constexpr int DEPTH = 4;          // sweeps that are loaded before the first is used
+
+// As chunk_or_zeros, with two hints: leave L1 to A, and have L2 fetch the 256 bytes of all DEPTH sweeps at once.
+__device__ Vec<T> stream_chunk(const T* matrix, i64 stride, int row, int rows, int k, int K) {
+#if __CUDA_ARCH__ >= 800
+    Vec<T> chunk = {};
+    if (row < rows && k < K) {
+        asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(chunk.word[0]), "=r"(chunk.word[1]), "=r"(chunk.word[2]), "=r"(chunk.word[3])
+                     : "l"(matrix + row * stride + k));
+    }
+    return chunk;
+#else
+    return chunk_or_zeros(matrix, stride, row, rows, k, K);
+#endif
+}
+
 extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE, 1)
 gemv_mma(const T* __restrict__ a, const T* __restrict__ b, const T* bias, OUT* c, Problem p) {
-    constexpr int SWEEP = 4 * CHUNK;  // four lanes share a row
     __shared__ float shares[WARPS][BM][BN];
     auto [m, n] = tile_corner<BM, BN>(p);
     float own_bias = bias_at(bias, p, n + threadIdx.x % BN);
@@ -786,7 +794,7 @@ gemv_mma(const T* __restrict__ a, const T* __restrict__ b, const T* bias, OUT* c
         for (int d = 0; d < DEPTH; d++) {
 #pragma unroll
             for (int j = 0; j < BN / 8; j++) {
-                B[d][j] = chunk_or_zeros<LOAD>(b, p.ldb, n + 8 * j + row, p.N, k + d * SWEEP, p.K);
+                B[d][j] = stream_chunk(b, p.ldb, n + 8 * j + row, p.N, k + d * SWEEP, p.K);
             }
             upper[d] = chunk_or_zeros(a, p.lda, m + row, p.M, k + d * SWEEP, p.K);
             lower[d] = chunk_or_zeros(a, p.lda, m + row + 8, p.M, k + d * SWEEP, p.K);
@@ -823,33 +831,37 @@ def why_not_gemv(g: Gemm) -> str | None:
     return None if g.transposed and g.aligned else "needs B as [N, K], in rows aligned to 16 bytes"
 
 
-def gemv(g: Gemm, tile=None, load=0, mb=1) -> Tensor:
+def gemv(g: Gemm) -> Tensor:
     if reason := why_not_gemv(g):
         raise Unsupported(reason)
-    M, _, K = g.sizes
-    BM = 1 if M == 1 else 4 if M <= 4 else 8
-    BM, BN, warps, depth = tile or (BM, 4, min(ceil_div(K, 256), 8), 1)
-    return launch(GEMV, g, count_tiles(g, BM, BN), 32 * warps, BM=BM, BN=BN, WARPS=warps, DEPTH=depth, LOAD=load, MB=mb)
+    M = g.sizes[0]
+    BM, BN = 1 if M == 1 else 4 if M <= 4 else 8, 4
+    blocks = count_tiles(g, BM, BN)
+    # Each warp ends with BM * BN reductions. With several rows, split K only as far as it takes to fill the GPU.
+    warps = 4 if M == 1 else min(ceil_div(8 * card_of(g.a.device).sm_count, max(blocks, 1)), 4)
+    return launch(GEMV, g, blocks, 32 * warps, BM=BM, BN=BN, WARPS=warps)
 
 
-def gemv_mma(g: Gemm, tile=None, load=0) -> Tensor:
+def gemv_mma(g: Gemm) -> Tensor:
     if reason := why_not_gemv(g) or why_not_tensor_cores(g):
         raise Unsupported(reason)
-    BN, warps, depth = tile or (16, 8, 4)
-    return launch(GEMV_MMA, g, count_tiles(g, 16, BN), 32 * warps, BM=16, BN=BN, WARPS=warps, DEPTH=depth, LOAD=load)
+    BM, BN, warps = FEW, 16, 8
+    return launch(GEMV_MMA, g, count_tiles(g, BM, BN), 32 * warps, BM=BM, BN=BN, WARPS=warps)
 
 
 # ---- The recipe's functions ---------------------------------------------------------------------------------
 
 
 def best_rung(g: Gemm) -> Callable[[Gemm], Tensor]:
-    M = g.sizes[0]
-    if why_not_tensor_cores(g):
-        tiles_leave_sms_idle = 2 * count_tiles(g, 32, 64) < card_of(g.a.device).sm_count
-        return gemv if (M <= FEW // 2 or tiles_leave_sms_idle) and not why_not_gemv(g) else register_tiles
-    if M > FEW or why_not_gemv(g):
-        return tensor_cores
-    return gemv if M == 1 else gemv_mma
+    """Rungs 9 and 10 also take products with more rows, if even small tiles would leave most SMs idle."""
+    M, has_mma = g.sizes[0], not why_not_tensor_cores(g)
+    if not why_not_gemv(g):
+        tiles_an_sm = count_tiles(g, 32, 64) / card_of(g.a.device).sm_count
+        if has_mma and M > 1 and (M <= FEW or tiles_an_sm < 0.25):
+            return gemv_mma
+        if M == 1 or (not has_mma and (M <= FEW // 2 or tiles_an_sm < 0.5)):
+            return gemv
+    return tensor_cores if has_mma else register_tiles
 
 
 def as_rows(x: Tensor) -> Tensor:

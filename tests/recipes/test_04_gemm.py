@@ -87,6 +87,13 @@ def test_every_tile_size(device, monkeypatch, table, tile, view):
     compare(run_guarded(kc.matmul, a, as_view(b, view)), exact_linear(a, b.T))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_tiles_with_odd_n_add_the_bias_and_return_unrounded_sums(any_card, dtype):
+    """Enough tiles that the rungs for a few rows are not chosen."""
+    x, weight, bias = (randn(*shape, dtype=dtype, device=any_card) for shape in ((70, 72), (1501, 72), (1501,)))
+    compare(run_guarded(recipe.linear, x, weight, bias, out_dtype=torch.float32), exact_linear(x, weight, bias))
+
+
 def test_a_last_band_of_fewer_tiles(device):
     a, b = randn(11 * 32 - 5, 8, device=device), randn(8, 136, device=device)
     compare(run_guarded(kc.matmul, a, b), exact_linear(a, b.T))
@@ -146,6 +153,8 @@ def test_neither_layout_of_b_is_copied(view):
         ("sm_90", torch.float16, 1, 64, "gemv"),
         ("sm_90", torch.bfloat16, 16, 64, "gemv_mma"),
         ("sm_90", torch.bfloat16, 512, 64, "tensor_cores"),
+        ("sm_90", torch.bfloat16, 32, 64, "gemv_mma"),
+        ("sm_90", torch.float32, 32, 64, "gemv"),
         ("sm_90", torch.float16, 512, 63, "register_tiles"),
         ("sm_90", torch.float32, 512, 64, "register_tiles"),
         ("sm_75", torch.float16, 512, 64, "tensor_cores"),
