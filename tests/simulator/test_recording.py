@@ -1,17 +1,15 @@
 """Holds the simulator to outputs recorded on a real GPU by tools/record_instructions.py."""
 
 import base64
+import functools
 import json
 import re
-import runpy
 from contextlib import suppress
 from itertools import product
-from pathlib import Path
-from types import SimpleNamespace
 
 from kernel_cookbook.bench import Unsupported
 from kernel_cookbook.cards import simulating
-from kernel_cookbook.kernel import planning
+from kernel_cookbook.kernel import Kernel, planning
 from kernel_cookbook.loader import load_recipe, recipe_paths
 from kernel_cookbook.models import PRECISIONS, Sampling, gpt2
 from kernel_cookbook.models.studies import CHECKED
@@ -20,51 +18,57 @@ from kernel_cookbook.simulator.parse import parse
 import numpy as np
 import pytest
 import torch
+from simulator import recording
+from simulator.probes import FLOATS
 
-ROOT = Path(__file__).resolve().parents[2]
-tool = SimpleNamespace(**runpy.run_path(str(ROOT / "tools" / "record_instructions.py")))
-RECORDING = json.loads(tool.RECORDING.read_text())
+RECORDING = json.loads(recording.PATH.read_text())
 CPU = torch.device("cpu")
-ADVICE = "add a probe to tools/record_instructions.py if there is none, and run that on a GPU"
+ADVICE = "add a probe to tests/simulator/ if there is none, and run tools/record_instructions.py on a GPU"
 
 
 def numbers(bits, type):
-    dtype = tool.FLOATS[type.removesuffix("x2")]
+    dtype = FLOATS[type.removesuffix("x2")]
     return torch.from_numpy(bits.copy().view(np.uint8)).view(dtype).double().numpy()
 
 
-@pytest.mark.parametrize("probe", tool.PROBES, ids=lambda probe: probe.name)
+@pytest.mark.parametrize("probe", recording.PROBES, ids=lambda probe: probe.name)
 def test_the_simulator_computes_what_the_gpu_did(probe):
     digest, _, data = RECORDING["probes"].get(probe.name, "").partition(" ")
-    assert (RECORDING["version"], digest) == (tool.VERSION, probe.digest()), ADVICE
+    assert (RECORDING["version"], digest) == (recording.VERSION, probe.digest()), ADVICE
     with simulating("sm_90"):
-        got = tool.run(probe, CPU).ravel()
+        got = probe.run(CPU).ravel()
+    if got.nbytes > recording.LARGEST_STORED:
+        assert recording.encode(got) == data
+        return
     recorded = np.frombuffer(base64.b64decode(data), got.dtype)
-    if probe.result.removesuffix("x2") not in tool.FLOATS:
-        return np.testing.assert_array_equal(got, recorded)
+    if probe.result.removesuffix("x2") not in FLOATS:
+        np.testing.assert_array_equal(got, recorded)
+        return
     got, recorded = numbers(got, probe.result), numbers(recorded, probe.result)
     np.testing.assert_allclose(got, recorded, rtol=probe.tolerance or 0, atol=probe.tolerance or 0)
     if probe.tolerance is None:
         assert (np.signbit(got) == np.signbit(recorded))[~np.isnan(recorded)].all()
 
 
-NEEDS_RECORDING = (
-    r"(?:shfl|vote|match|redux|activemask|bar\.warp|(?:ld|st|mov)matrix|w?g?mma|dp4a|cvt|cp)\.[\w.:]+"
+NEEDS_RECORDING = re.compile(
+    r"(shfl|vote|match|redux|elect|activemask|bar\.warp|(ld|st|mov)matrix|mma|wgmma|dp4a|cvt|cp|mbarrier|mapa)\."
 )
 
 
-def forms(text):
-    return set(re.findall(rf"(?<![\w.]){NEEDS_RECORDING}", text))
+def forms(launches):
+    """The instructions of these kernels that need a recording, with all their modifiers."""
+    kernels = {launch.variant: launch for launch in launches}.values()
+    names = {op.name for k in kernels for op in parse(k.compile().ptx, k.variant.name).instructions}
+    return set(filter(NEEDS_RECORDING.match, names))
 
 
-RECORDED = forms(" ".join(probe.ptx for probe in tool.PROBES if probe.name in RECORDING["probes"]))
-
-
-def test_all_inline_assembly_is_recorded():
-    sources = "".join(path.read_text() for path in [*recipe_paths(), *ROOT.glob("common/cuda/*.cuh")])
-    written = forms(" ".join(re.findall(r'asm\b[^"]*((?:"[^"]*"\s*)+)', sources)))
-    assert "cp.async.commit_group" in written
-    assert not written - RECORDED, ADVICE
+@functools.cache
+def recorded_forms():
+    with simulating("sm_90"), planning() as launches:
+        for probe in recording.PROBES:
+            if probe.name in RECORDING["probes"]:
+                probe.run(CPU)
+    return forms(launches)
 
 
 def launch_everything(recipe):
@@ -84,10 +88,15 @@ def launch_everything(recipe):
 @pytest.mark.parametrize(
     "name", [pytest.param(path.stem, marks=pytest.mark.recipe(path.stem)) for path in recipe_paths()]
 )
-def test_all_that_the_compiler_emits_is_recorded(name, arch):
+def test_every_form_that_a_recipe_uses_is_recorded(name, arch):
     with simulating(arch), planning() as launches:
         launch_everything(load_recipe(name))
-    kernels = {launch.variant: launch for launch in launches}.values()
-    emitted = {op.name for k in kernels for op in parse(k.compile().ptx, k.variant.name).instructions}
-    assert emitted
-    assert not forms(" ".join(emitted)) - RECORDED, ADVICE
+    assert launches or ("hopper" in name and arch != "sm_90")
+    assert not forms(launches) - recorded_forms(), ADVICE
+
+
+def test_a_form_without_a_recording_would_be_noticed():
+    kernel = Kernel('extern "C" __global__ void k(i64* x) { *x = __ll2float_ru(*x); }')
+    with planning() as launches:
+        kernel(1, 1, (torch.zeros(1, dtype=torch.int64),))
+    assert forms(launches) - recorded_forms() == {"cvt.rp.f32.s64"}
