@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from .hopper import is_hopper
-from .inputs import check_floats, check_shapes
 from .loader import load_recipe
 
 
@@ -24,17 +23,14 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    check_floats(a=a, b=b)
-    check_shapes(a=(a, "M K"), b=(b, "K N"))
-    return _gemm(load_recipe("04").arrange(a, b, None, a.dtype))
+    return _gemm(load_recipe("04").checked_matmul(a, b))
 
 
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out_dtype: torch.dtype | None = None
 ) -> Tensor:
     """With out_dtype=torch.float32, the sums of 16-bit inputs come back unrounded."""
-    load_recipe("04").check_linear(x, weight, bias)
-    g = load_recipe("04").arrange(x, weight.T, bias, out_dtype or x.dtype)
+    g = load_recipe("04").checked_linear(x, weight, bias, out_dtype)
     return _gemm(g).view(*x.shape[:-1], len(weight))
 
 

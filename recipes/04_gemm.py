@@ -884,22 +884,29 @@ def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         check_shapes(weight=(weight, "N K"), bias=(bias, "N"))
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """kc.matmul: checks the arguments and calls the best rung that takes them."""
+def checked_matmul(a: Tensor, b: Tensor) -> Gemm:
     check_floats(a=a, b=b)
     check_shapes(a=(a, "M K"), b=(b, "K N"))
-    g = arrange(a, b, None, a.dtype)
+    return arrange(a, b, None, a.dtype)
+
+
+def checked_linear(x: Tensor, weight: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None = None) -> Gemm:
+    """With out_dtype=torch.float32, the sums of 16-bit inputs come back unrounded."""
+    check_linear(x, weight, bias)
+    if out_dtype not in (None, x.dtype, torch.float32):
+        raise TypeError(f"out_dtype must be x's {x.dtype} or torch.float32, not {out_dtype!r}")
+    return arrange(x, weight.T, bias, out_dtype or x.dtype)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    g = checked_matmul(a, b)
     return best_rung(g)(g)
 
 
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out_dtype: torch.dtype | None = None
 ) -> Tensor:
-    """kc.linear. With out_dtype=torch.float32, the sums of 16-bit inputs come back unrounded."""
-    check_linear(x, weight, bias)
-    if out_dtype not in (None, x.dtype, torch.float32):
-        raise TypeError(f"out_dtype must be x's {x.dtype} or torch.float32, not {out_dtype!r}")
-    g = arrange(x, weight.T, bias, out_dtype or x.dtype)
+    g = checked_linear(x, weight, bias, out_dtype)
     return best_rung(g)(g).view(*x.shape[:-1], len(weight))
 
 
