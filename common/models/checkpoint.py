@@ -4,8 +4,10 @@ Nothing in a checkpoint is ever run: pickled weights are refused, and its Python
 """
 
 import json
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -77,6 +79,41 @@ class Hub:
             ) from None
 
 
+@dataclass(frozen=True)
+class Settings:
+    """An object of config.json. Its values are checked as they are read, and null stands for the default."""
+
+    values: dict[str, Any]
+    checkpoint: str
+    path: str = ""
+
+    def get(self, key: str, default: Any, valid: Callable[[Any], bool], wanted: str) -> Any:
+        value = self.values.get(key)
+        value = default if value is None else value
+        if not valid(value):
+            raise ValueError(
+                f"{self.checkpoint!r}: {self.path}{key} in config.json is {value!r}, and must be {wanted}"
+            )
+        return value
+
+    def size(self, key: str, default: int) -> int:
+        return self.get(key, default, lambda n: type(n) is int and 0 < n < 2**31, "a positive integer")
+
+    def positive(self, key: str, default: float | None, below: float = math.inf) -> float:
+        wanted = "a positive number" + (f" below {below}" if below < math.inf else "")
+        return float(self.get(key, default, lambda x: type(x) in (int, float) and 0 < x < below, wanted))
+
+    def flag(self, key: str, default: bool) -> bool:
+        return self.get(key, default, lambda value: isinstance(value, bool), "true or false")
+
+    def choice(self, key: str, default: str | None, choices: tuple[str, ...]) -> str:
+        return self.get(key, default, choices.__contains__, f"one of {', '.join(map(repr, choices))}")
+
+    def section(self, key: str) -> "Settings":
+        values = self.get(key, {}, lambda value: isinstance(value, dict), "an object")
+        return Settings(values, self.checkpoint, f"{self.path}{key}.")
+
+
 class Checkpoint:
     """A model's files. Tensors are read one at a time, each only once its shape is known to be right."""
 
@@ -95,6 +132,7 @@ class Checkpoint:
         if config is None:
             raise ValueError(f"{self.name!r} has no config.json, so it is not a checkpoint")
         self.folder, self.config = config.parent, read_json(config)
+        self.settings = Settings(self.config, self.name)
 
     def special_tokens(self, key: str, vocabulary: int) -> tuple[int, ...]:
         """The ids under "bos_token_id" or "eos_token_id". generation_config.json overrides config.json."""
