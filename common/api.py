@@ -176,8 +176,8 @@ def sample(
 
     Of equal logits the lower id comes first. -inf and NaN are never drawn; a row with nothing else gives id 0.
     `offset` numbers the draws of one seed. With seed=None every call, and every replay of a CUDA graph, draws
-    afresh. The settings and `offset` may be [B] tensors, and `seed` a tensor of one integer: those are read on
-    the device, where a setting out of range acts as the nearest in range.
+    afresh. The settings, `seed` and `offset` may be [B] tensors: those are read on the device, where a setting
+    out of range acts as the nearest in range. A row with a seed of its own draws what it would in a batch of one.
     """
     _admit("sample", 0, logits=logits)
     return load_recipe("09").sample(
