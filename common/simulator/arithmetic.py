@@ -12,6 +12,8 @@ from .machine import Array, Machine, first, interleave, select
 
 Function = Callable[..., Array]
 
+TIMERS = ("%globaltimer", "%globaltimer_lo", "%clock", "%clock64")
+
 # ---- Floating point
 
 
@@ -221,6 +223,8 @@ def mov(op: Op) -> Step:
     """Copies a register, packs `{a, b}` into a wider one, or unpacks it. The first element is the lowest."""
     type = op.type()
     destination, source = op.operands
+    if source in TIMERS:
+        return _read_timer(op, type)
     if "{" not in destination + source:
         return op.compute(lambda value: value, type, type)
     part = f"b{8 * DTYPES[type].itemsize // (1 + (destination + source).count(','))}"
@@ -237,6 +241,16 @@ def mov(op: Op) -> Step:
             write(m.registers, parts[:, :, i])
 
     return unpack
+
+
+def _read_timer(op: Op, type: str) -> Step:
+    write = op.writer(op.operands[0], type)
+
+    def step(m: Machine) -> None:
+        m.time = m.time or 1
+        write(m.registers, np.array([[m.time]]).astype(DTYPES[type]))
+
+    return step
 
 
 @instruction("shl", "shr")

@@ -150,10 +150,10 @@ class Op:
         constant = self.constant(base, DTYPES["s64"]), offset
         return lambda registers: constant
 
-    def shared_address(self, operand: str) -> Reader:
+    def address(self, operand: str, type: str) -> Reader:
         """A reader for `[base+offset]` as one number."""
         base, _, displacement = operand.strip("[]").partition("+")
-        read, offset = self.reader(base, "s32"), int(displacement or "0", 0)
+        read, offset = self.reader(base, type), int(displacement or "0", 0)
         return lambda registers: read(registers) + offset
 
     def compute(self, function: Callable[..., Array], result: str, *arguments: str) -> Step:

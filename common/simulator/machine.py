@@ -41,6 +41,7 @@ class Machine:
         self.lane = self.thread % WARP
         self.counts = counts
         self.changes = 0  # counts the writes to memory: a loop that waits for one may then go on
+        self.time = 0  # what the timers show: 0 until one is read. See Scheduler.let_time_pass
         self.alive = np.tile(self.thread < math.prod(block), (self.blocks, 1))  # has not exited
         self._units: dict[object, Any] = {}
 

@@ -75,7 +75,7 @@ def _operand(op: Op, index: int) -> Reader:
     op.require("b64")
     op.ignore("release", "acquire", "cta", "cluster")
     op.needs_clocks = True
-    return op.shared_address(op.operands[index])
+    return op.address(op.operands[index], "s32")
 
 
 @instruction("mbarrier.init")

@@ -197,7 +197,7 @@ class Memory:
             raise self.m.fault(
                 "misaligned access",
                 culprit,
-                f"it {verb} {width} bytes at {self._describe(space, int(value_of(address, culprit)))}. The "
+                f"it {verb} {width} bytes at {self.describe(space, int(value_of(address, culprit)))}. The "
                 f"address of a {width}-byte access must be a multiple of {width}, and this one is "
                 f"{value_of(address, culprit) % width} past one. Check the pointer and the row stride.",
             )
@@ -228,11 +228,11 @@ class Memory:
         if access.low < start or access.high > end:
             address = access.address
             culprit = first(access.threads & ((address < start) | (address > end - access.width)))
-            place = self._describe(space, int(value_of(address, culprit)))
+            place = self.describe(space, int(value_of(address, culprit)))
             explanation = f"it {access.verb} {access.width} bytes at {place}. Check the index and its guard."
             raise self.m.fault("out of bounds", culprit, explanation)
 
-    def _describe(self, space: str, address: int) -> str:
+    def describe(self, space: str, address: int) -> str:
         if space == "shared":
             return self.shared.describe(address)
         if space == "local":

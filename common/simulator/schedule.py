@@ -23,6 +23,7 @@ from .wgmma import track_undelivered
 # A batch is large enough to hide the cost of a NumPy call, and small enough to stay in the CPU's cache.
 BATCH_THREADS = 1 << 15
 BATCH_SHARED_BYTES = 1 << 23
+LONGEST_TIMEOUT = 1 << 40  # nanoseconds or cycles: some minutes
 
 
 def launch(ptx: str, entry: str, grid: Dim3, block: Dim3, args: Sequence[Argument], shared_bytes: int = 0) -> None:
@@ -80,7 +81,14 @@ class Scheduler:
                     self.execute(node, group)
                     break
             else:
-                raise self.stuck()
+                self.let_time_pass()
+
+    def let_time_pass(self) -> None:
+        """The timers stand still while any thread can run, so only a wait that is truly in vain times out."""
+        if not 0 < self.m.time < LONGEST_TIMEOUT:
+            raise self.stuck()
+        self.m.time *= 2
+        self.m.changes += 1
 
     def priority(self, node: Node) -> tuple[bool, int]:
         """Program order, except that threads that have just polled memory in vain let all others go first."""

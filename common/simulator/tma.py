@@ -1,8 +1,10 @@
-"""TMA: one thread orders a copy between a box of a tensor and shared memory.
+"""TMA: one thread orders a copy between shared memory and a box of a tensor, or a plain span of bytes.
 
-In shared memory the box lies in rows of 128 bytes, swizzled. Outside the tensor, loads give zeros and stores
+In shared memory a box lies in rows of 128 bytes, swizzled. Outside the tensor, loads give zeros and stores
 are dropped. A load reports its bytes to an mbarrier; stores are committed and waited for in groups.
 """
+
+from collections.abc import Callable
 
 import numpy as np
 
@@ -11,7 +13,7 @@ from .counters import SECTOR_BYTES
 from .decode import Op, Reader, Step, instruction
 from .machine import WARP, Array, Machine
 from .mbarrier import RANK_SHIFT, find, resolve
-from .memory import WINDOW_BITS, TensorMap
+from .memory import NOWHERE, WINDOW_BITS, TensorMap
 
 CHUNK_BYTES, ROW_BYTES = 16, 128
 
@@ -21,10 +23,45 @@ def swizzle(address: Array) -> Array:
     return address ^ address // ROW_BYTES % 8 * CHUNK_BYTES
 
 
-class Box:
+class Copy:
+    """The two ends of one copy."""
+
+    in_global: Array  # the bytes in global memory
+    in_chunks: Array  # the same bytes within `chunks`
+    chunks: Array  # all that shared memory receives or gives, [1, n] of 16 bytes each
+    addresses: Array  # of the chunks, in shared memory
+
+    def traffic(self) -> int:
+        """The bytes of the sectors that it touches in global memory."""
+        *outer, width = self.in_global.shape
+        rows = self.in_global.ctypes.data + np.tensordot(self.in_global.strides[:-1], np.indices(outer), 1)
+        return int(((rows % SECTOR_BYTES + width - 1) // SECTOR_BYTES + 1).sum()) * SECTOR_BYTES * (width > 0)
+
+
+class Span(Copy):
+    """`size` bytes in a row, not swizzled."""
+
+    def __init__(self, m: Machine, thread: int, shared: int, address: int, size: int) -> None:
+        culprit = divmod(thread, m.threads)
+        if (address | shared | size) % CHUNK_BYTES:
+            explanation = (
+                f"it copies {size} bytes in bulk between {m.memory.describe('global', address)}, and "
+                f"{m.memory.describe('shared', shared)}. The size and both addresses must be multiples of 16."
+            )
+            raise m.fault("misaligned access", culprit, explanation)
+        region = m.memory.regions.get(address >> WINDOW_BITS, NOWHERE)
+        if not 0 <= (start := address - region.base) <= len(region.data) - size:
+            place = m.memory.describe("global", address)
+            raise m.fault("out of bounds", culprit, f"it copies {size} bytes in bulk at {place}. Check the size.")
+        self.in_global, self.in_chunks = region.data[None, start : start + size], np.zeros((1, size), np.uint8)
+        self.chunks = self.in_chunks.view(f"V{CHUNK_BYTES}")
+        self.addresses = shared + np.arange(0, size, CHUNK_BYTES)[None]
+
+
+class Box(Copy):
     """The box at `corner` of the tensor that a thread's descriptor describes."""
 
-    def __init__(self, m: Machine, thread: int, descriptor: int, corner: list[int], shared: int) -> None:
+    def __init__(self, m: Machine, thread: int, shared: int, descriptor: int, *corner: int) -> None:
         region, culprit = m.memory.regions.get(descriptor >> WINDOW_BITS), divmod(thread, m.threads)
         if not (region and region.tensor_map and descriptor == region.base):
             raise m.fault("out of bounds", culprit, "its TMA copy is given no TensorMap argument.")
@@ -46,70 +83,80 @@ class Box:
             raise m.fault("misaligned access", culprit, explanation)
         whole = np.ndarray(size, np.uint8, tensor.memory.data, strides=(*tensor.strides[::-1], 1))
         spans = [(max(at, 0), max(min(at + n, end), at, 0)) for at, n, end in zip(start, side, size)]
-        self.data = np.zeros(side, np.uint8)
-        self.in_tensor = whole[tuple(slice(low, high) for low, high in spans)]
-        self.in_box = self.data[tuple(slice(low - at, high - at) for (low, high), at in zip(spans, start))]
-        self.chunks = self.data.reshape(1, -1).view(f"V{CHUNK_BYTES}")
-        self.addresses = swizzle(shared + CHUNK_BYTES * np.arange(self.chunks.size))[None]
-
-    def traffic(self) -> int:
-        """The bytes of the sectors that hold the part inside the tensor."""
-        *outer, width = self.in_tensor.shape
-        rows = self.in_tensor.ctypes.data + np.tensordot(self.in_tensor.strides[:-1], np.indices(outer), 1)
-        return int(((rows % SECTOR_BYTES + width - 1) // SECTOR_BYTES + 1).sum()) * SECTOR_BYTES * (width > 0)
+        box = np.zeros(side, np.uint8)
+        self.in_global = whole[tuple(slice(low, high) for low, high in spans)]
+        self.in_chunks = box[tuple(slice(low - at, high - at) for (low, high), at in zip(spans, start))]
+        self.chunks = box.reshape(1, -1).view(f"V{CHUNK_BYTES}")
+        self.addresses = swizzle(shared + np.arange(0, box.size, CHUNK_BYTES))[None]
 
 
-@instruction("cp.async.bulk.tensor")
-def tensor_copy(op: Op) -> Step:
-    op.require("1d", "2d", "3d", "4d", "5d")
+@instruction("cp.async.bulk", "cp.async.bulk.tensor")
+def bulk_copy(op: Op) -> Step:
+    """cp.async.bulk [to], [from], size; or with .tensor, [descriptor, {coordinates}] for the global end."""
     op.ignore("tile", "L2::cache_hint")
     op.require("global")
     op.require("shared::cluster", "shared::cta")
     op.needs_clocks, op.shared_width = True, CHUNK_BYTES
     stores = op.require("bulk_group", "mbarrier::complete_tx::bytes") == "bulk_group"
-    descriptor, *corner = op.operands[not stores].strip("[]").replace("{", "").rstrip("}").split(",")
-    box = [op.shared_address(op.operands[stores]), op.reader(descriptor, "s64")]
-    box += [op.reader(coordinate, "s32") for coordinate in corner]
-    return _store(box) if stores else _load(op, box)
+    in_shared, in_global = op.address(op.operands[stores], "s32"), op.operands[not stores]
+    kind: Callable[..., Copy]
+    if op.opcode.endswith("tensor"):
+        op.require("1d", "2d", "3d", "4d", "5d")
+        descriptor, *corner = in_global.strip("[]").replace("{", "").rstrip("}").split(",")
+        kind, rest = Box, op.operands[2:]
+        ends = [in_shared, op.reader(descriptor, "s64"), *(op.reader(at, "s32") for at in corner)]
+    else:
+        kind, rest = Span, op.operands[3:]
+        ends = [in_shared, op.address(in_global, "s64"), op.reader(op.operands[2], "u32")]
+    if stores:
+        return _store(kind, ends)
+    mask = op.reader(rest[1] if op.take("multicast::cluster") else "0", "u16")
+    return _load(kind, [op.address(rest[0], "s32"), mask, *ends])
 
 
-def _load(op: Op, box_operands: list[Reader]) -> Step:
-    """With multicast, the box goes to the same address in each block of a mask, and counts on each's barrier."""
-    mask = op.reader(op.operands[3] if op.take("multicast::cluster") else "0", "u16")
-    operands = [op.shared_address(op.operands[2]), mask, *box_operands]
+def _load(kind: Callable[..., Copy], operands: list[Reader]) -> Step:
+    """With multicast, the data goes to the same address in each block of a mask, and counts on each's barrier."""
 
     def step(m: Machine) -> None:
         clocks = m.memory.shared.clocks
-        for threads, _, done, blocks, to, descriptor, *corner in m.runs(*(read(m.registers) for read in operands)):
+        for threads, _, done, blocks, to, *source in m.runs(*(read(m.registers) for read in operands)):
             ranks = [rank + 1 << RANK_SHIFT for rank in range(16) if blocks >> rank & 1]
             for thread in threads:
-                box = Box(m, thread, descriptor, corner, to % (1 << RANK_SHIFT))
-                box.in_box[...] = box.in_tensor
+                copy = kind(m, thread, to % (1 << RANK_SHIFT), *source)
+                copy.in_chunks[...] = copy.in_global
                 for target in [rank | done % (1 << RANK_SHIFT) for rank in ranks] or [done]:
                     block, barrier = resolve(m, thread, target)[0], find(m, thread, target)
-                    index = m.memory.locate_chunks("writes", thread, block, box.addresses, barrier.agent)
-                    m.memory.shared_data.view(box.chunks.dtype)[index] = box.chunks
+                    index = m.memory.locate_chunks("writes", thread, block, copy.addresses, barrier.agent)
+                    m.memory.shared_data.view(copy.chunks.dtype)[index] = copy.chunks
                     barrier.clock[clocks.column(block, barrier.agent)] = clocks.now
-                    barrier.update(m, expected_bytes=-box.data.size)
+                    barrier.update(m, expected_bytes=-copy.chunks.nbytes)
                 if m.counts:
-                    m.counts.global_read += box.traffic()
+                    m.counts.global_read += copy.traffic()
 
     return step
 
 
-def _store(box_operands: list[Reader]) -> Step:
+def _store(kind: Callable[..., Copy], operands: list[Reader]) -> Step:
     def step(m: Machine) -> None:
-        for threads, block, source, descriptor, *corner in m.runs(*(read(m.registers) for read in box_operands)):
+        for threads, block, *ends in m.runs(*(read(m.registers) for read in operands)):
             for thread in threads:
-                box, agent = Box(m, thread, descriptor, corner, source), TMA_STORE + thread % m.threads // WARP
-                index = m.memory.locate_chunks("reads", thread, block, box.addresses, agent)
-                box.chunks[...] = m.memory.shared_data.view(box.chunks.dtype)[index]
-                box.in_tensor[...] = box.in_box
+                copy, agent = kind(m, thread, *ends), TMA_STORE + thread % m.threads // WARP
+                index = m.memory.locate_chunks("reads", thread, block, copy.addresses, agent)
+                copy.chunks[...] = m.memory.shared_data.view(copy.chunks.dtype)[index]
+                copy.in_global[...] = copy.in_chunks
                 if m.counts:
-                    m.counts.global_written += box.traffic()
+                    m.counts.global_written += copy.traffic()
         m.changes += 1
 
     return step
+
+
+@instruction("cp.async.bulk.prefetch.L2.global")
+def bulk_prefetch(op: Op) -> Step:
+    """There is no cache to fill here, so only the address is checked."""
+    op.ignore("L2::cache_hint")
+    address = op.address(op.operands[0], "s64")
+    return lambda m: m.memory.check_alignment("global", m.active, address(m.registers), CHUNK_BYTES, "prefetches")
 
 
 @instruction("cp.async.bulk.commit_group")

@@ -234,6 +234,49 @@ def turns(device: torch.device) -> torch.Tensor:
     return dump
 
 
+BULK = Kernel(
+    r"""
+// Loads two spans of bytes on one mbarrier, dumps shared memory, and stores a part of it.
+extern "C" __global__ void probe(const u8* from, u8* to, u32* dump) {
+    __shared__ __align__(128) u32 memory[96];
+    __shared__ Mbarrier done;
+    u32 at = shared_address(memory), barrier = shared_address(&done);
+    if (threadIdx.x == 0) {
+        done.init(1);
+        fence_for_async_units();
+        u64 policy;
+        asm volatile("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], 64;" ::"l"(from + 16));
+        asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], 64, %1;" ::"l"(from), "l"(policy));
+        done.arrive_expecting(384);
+        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1+16], 48, [%2];"
+                     ::"r"(at), "l"(from), "r"(barrier) : "memory");
+        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                     " [%0+48], [%1], 336, [%2], %3;"
+                     ::"r"(at), "l"(from + 160), "r"(barrier), "l"(policy) : "memory");
+    }
+    __syncthreads();
+    done.wait(0);
+    dump[threadIdx.x] = memory[threadIdx.x];
+    if (threadIdx.x == 0) {
+        asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0+32], [%1+16], 80;"
+                     ::"l"(to), "r"(at) : "memory");
+        tma_store_commit();
+        tma_store_wait<0>();
+    }
+}
+""",
+    uses=[HOPPER],
+)
+
+
+def bulk(device: torch.device) -> torch.Tensor:
+    target = torch.zeros(128, dtype=torch.uint8, device=device)
+    dump = torch.zeros(96, dtype=torch.int32, device=device)
+    BULK(1, 96, (tensor(device, 256).view(torch.uint8), target, dump))
+    return torch.cat([dump.view(torch.uint8), target])
+
+
 def _wgmma_probe(dtype: torch.dtype, width: int, variant: int, values: str = "whole") -> KernelProbe:
     name = f"wgmma {str(dtype).removeprefix('torch.')} n{width}, {VARIANTS[variant]}, {values} numbers"
     return KernelProbe(name, WGMMA, partial(wgmma, dtype, width, variant, values))
@@ -250,5 +293,6 @@ PROBES = [
         for rank, (x, y) in product((2, 4), ((0, 0), (24, 4), (-8, -2), (80, 0)))
     ),
     KernelProbe("multicast and remote arrivals", CLUSTER, cluster),
+    KernelProbe("bulk copies", BULK, bulk),
     KernelProbe("named barriers", TURNS, turns),
 ]

@@ -159,7 +159,7 @@ def ptx(*statements):
         ("frobnicate.b32 %r1, %r2;", "the instruction `frobnicate.b32`"),
         ("add.cc.u32 %r1, %r2, 1;", "the modifier `.cc`"),
         ("ld.global.mmio.u32 %r1, [%rd1];", "the modifier `.mmio`"),
-        ("mov.u32 %r1, %clock;", "the operand `%clock`"),
+        ("mov.u32 %r1, %pm0;", "the operand `%pm0`"),
     ],
 )
 def test_unknown_ptx_is_refused_by_name_before_anything_runs(statement, named):
@@ -216,3 +216,19 @@ def test_a_wait_that_counts_its_laps_lets_others_run(device):
     if (t == 32) *flag = 1;
     out[1 + t] = laps + 1;"""
     assert all(run(device, body)[:65])
+
+
+@pytest.mark.parametrize(("setter", "flag"), [(32, 1), (64, 0)])
+def test_a_wait_times_out_only_if_it_is_in_vain(setter, flag):
+    body = f"""
+    volatile int* flag = out;
+    i64 start = clock64();
+    while (t < 32 && *flag == 0 && clock64() - start < 1000000) __nanosleep(20);
+    if (t == {setter}) *flag = 1;
+    if (t == 0) out[1] = clock64() - start >= 1000000;"""
+    assert run(torch.device("cpu"), body)[:2] == [flag, 1 - flag]
+
+
+def test_reading_a_timer_does_not_hide_a_deadlock():
+    with pytest.raises(simulator.KernelFault, match="deadlock"):
+        run(torch.device("cpu"), "out[1] = clock(); while (*(volatile int*)out == 0) {}")

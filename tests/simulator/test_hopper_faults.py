@@ -104,6 +104,17 @@ def run(body):
 
 
 LOADED = "load(0, a); a.wait(0);"
+
+
+def bulk(source, size):
+    """Copies `size` bytes from `source` to the start of `s`, reporting to `a`."""
+    return (
+        f'if (t == 0) {{ a.arrive_expecting({size}); asm volatile("cp.async.bulk.shared::cluster.global'
+        f'.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" :: "r"(shared_address(tiles)), "l"({source}), '
+        f'"r"({size}), "r"(shared_address(&a)) : "memory"); }}'
+    )
+
+
 # A correct kernel with its essential part in « », and the fault that leaving the part out causes.
 ESSENTIAL = [
     ("load(0, a); __syncthreads(); «a.wait(0);» g[t] = s[t];", COPYING),
@@ -135,6 +146,9 @@ ESSENTIAL = [
     ("if (t == 0) tma_load(tiles + 2048 + 256«- 256», map, a, 0, 0);", "out of bounds"),
     ("if (t == 0) tma_load(tiles + 4«- 4», map, a, 0, 0);", "misaligned access"),
     ("if (t == 0) tma_load(tiles, map, a, 1«+ 3», 0);", "misaligned access"),
+    (bulk("g", 1024) + "__syncthreads(); «a.wait(0);» g[t] = s[t];", COPYING),
+    (bulk("g + 4«- 4»", 1024), "out of bounds"),
+    (bulk("g + 1«+ 3»", 64), "misaligned access"),
 ]
 
 
