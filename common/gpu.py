@@ -29,8 +29,10 @@ def launch(plan: Launch, arguments: list[Argument], device_index: int) -> None:
     kernel = _raw_kernel(plan.compile().cubin, plan.variant.name, plan.card.shared_limit, device_index)
     # Torch's stream orders the kernel with torch's own work, and lets a graph capture it.
     stream = torch._C._cuda_getCurrentRawStream(device_index)
-    if plan.early and plan.card.arch >= EARLY_LAUNCH_ARCH:
-        _launch_early(kernel, plan, arguments, stream)
+    early = plan.early and plan.card.arch >= EARLY_LAUNCH_ARCH
+    if early or plan.cooperative:
+        config = _config(plan.grid, plan.block, plan.shared, stream, early, plan.cooperative)
+        _launch_with(config, kernel, plan, arguments)
     else:
         values = tuple(map(_for_cupy, arguments))
         kernel(plan.grid, plan.block, values, shared_mem=plan.shared, stream=SimpleNamespace(ptr=stream))
@@ -59,27 +61,32 @@ def _as_bytes(argument: Argument) -> bytes:
     return (0 if argument is None else argument.data_ptr()).to_bytes(8, sys.byteorder)
 
 
-def _launch_early(kernel: Any, plan: Launch, arguments: list[Argument], stream: int) -> None:
+def _launch_with(config: Any, kernel: Any, plan: Launch, arguments: list[Argument]) -> None:
     """CuPy has no way to pass a launch attribute, so its function goes to the driver directly."""
     from cuda.bindings import driver
 
     addresses = (ctypes.c_char_p * len(arguments))(*map(_as_bytes, arguments))
-    config = _early_config(plan.grid, plan.block, plan.shared, stream)
     (status,) = driver.cuLaunchKernelEx(config, kernel.kernel.ptr, ctypes.addressof(addresses), 0)
     if status != driver.CUresult.CUDA_SUCCESS:
         raise RuntimeError(f"the driver refused to launch {plan.variant.name}: {status.name}")
 
 
 @functools.lru_cache(maxsize=1024)
-def _early_config(grid: Dim3, block: Dim3, shared: int, stream: int) -> Any:
+def _config(grid: Dim3, block: Dim3, shared: int, stream: int, early: bool, cooperative: bool) -> Any:
     from cuda.bindings import driver
 
-    attribute = driver.CUlaunchAttribute()
-    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    attribute.value.programmaticStreamSerializationAllowed = 1
+    attributes = []
+    if early:
+        attributes.append(driver.CUlaunchAttribute())
+        attributes[-1].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attributes[-1].value.programmaticStreamSerializationAllowed = 1
+    if cooperative:
+        attributes.append(driver.CUlaunchAttribute())
+        attributes[-1].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+        attributes[-1].value.cooperative = 1
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = grid
     config.blockDimX, config.blockDimY, config.blockDimZ = block
     config.sharedMemBytes, config.hStream = shared, driver.CUstream(stream)
-    config.attrs, config.numAttrs = [attribute], 1
+    config.attrs, config.numAttrs = attributes, len(attributes)
     return config

@@ -55,6 +55,7 @@ class Kernel(Snippet):
 
     The other keywords act as -D options, and each combination is compiled once. An empty grid launches nothing.
     `early=True` lets it start before the kernel ahead of it ends: see wait_for_earlier_kernels in prelude.cuh.
+    `cooperative=True` runs all its blocks at once, so that they may wait for each other, or fails to launch.
     """
 
     def __call__(
@@ -65,6 +66,7 @@ class Kernel(Snippet):
         /,
         shared: int = 0,
         early: bool = False,
+        cooperative: bool = False,
         **defines: Define,
     ) -> None:
         variant = _variant(self, **defines)
@@ -73,7 +75,7 @@ class Kernel(Snippet):
         if len(devices) != 1:
             raise ValueError(f"kernel {variant.name} needs tensors on one device, not {len(devices)}")
         device = devices.pop()
-        launch = Launch(variant, card_of(device), _dim3(grid), _dim3(block), shared, early)
+        launch = Launch(variant, card_of(device), _dim3(grid), _dim3(block), shared, early, cooperative)
         if 0 in launch.grid:
             return
         launch.check_dimensions()
@@ -105,6 +107,7 @@ class Launch:
     block: Dim3
     shared: int
     early: bool
+    cooperative: bool
 
     def check_dimensions(self) -> None:
         if not all(0 < size <= limit for size, limit in zip(self.grid, MAX_GRID)):

@@ -133,6 +133,17 @@ __device__ inline void tma_load(void* to, const TensorMap& map, Mbarrier& done, 
                  : "memory");
 }
 
+// A plain run of bytes needs no TensorMap. Both addresses and the count are multiples of 16. It is meant for data
+// that is read once, and tells L2 to drop it first.
+__device__ inline void tma_stream(void* to, const void* from, int bytes, Mbarrier& done) {
+    asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+                 " cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1], %2, [%3], policy; }"
+                 :
+                 : "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&done))
+                 : "memory");
+}
+
 // One read of global memory, delivered to `to` and counted on `done` in each of the cluster's first `blocks`.
 __device__ inline void tma_multicast(void* to, const TensorMap& map, Mbarrier& done, int x, int y, int blocks) {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
