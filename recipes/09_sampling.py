@@ -14,7 +14,8 @@ Idea      Add random noise g_i = -log(-log(u_i)) to each x_i / t, and the larges
                   bar = just ahead of w                       w is out, and so is everything behind it
 
           The noise is a function of (seed, offset, row, id) [2], so it needs no state, and every rung draws the
-          same token however it divides the work, unless two sums are within rounding of each other.
+          same token however it divides the work, unless two sums are within rounding of each other. A row
+          with a seed of its own leaves the row out of it, and draws the same wherever it lands in a batch.
 Paper     [1] Maddison, Tarlow, Minka 2014, A* Sampling, section 2 (Gumbel-max)   https://arxiv.org/abs/1411.0030
           [2] Salmon, Moraes, Dror, Shaw 2011, Parallel Random Numbers: As Easy as 1, 2, 3 (Philox)
           [3] Holtzman et al. 2019, The Curious Case of Neural Text Degeneration  https://arxiv.org/abs/1904.09751
@@ -138,8 +139,9 @@ __device__ bool clears(Token token, Token bar) {
 
 // What holds for all rows. A setting counts only where its pointer is null.
 struct Batch {
-    i64 row_stride, offset_stride;
+    i64 row_stride;
     int V;
+    int seed_stride, offset_stride;  // 0 if all rows share one value, else 1
     float temperature, top_p;
     i64 top_k;
     u64 seed, offset;
@@ -147,7 +149,8 @@ struct Batch {
 
 struct Row {
     const T* logits;
-    u32 index, V;
+    u32 V;
+    u32 stream;  // keeps the noise of rows that share a seed apart
     float temperature, log2_e_over_t, top_p;
     int top_k;  // 0: no filter
     u64 seed, offset;
@@ -156,12 +159,12 @@ struct Row {
     __device__ Row(u32 b, const T* all_logits, const float* temperatures, const TopK* top_ks, const float* top_ps,
                    const u64* seeds, const Offset* offsets, const Batch& batch) {
         logits = all_logits + b * batch.row_stride;
-        index = b;
         V = batch.V;
+        stream = batch.seed_stride ? 0 : b;
         temperature = temperatures ? temperatures[b] : batch.temperature;
         top_k = clamp(top_ks ? top_ks[b] : batch.top_k, 0, V);
         top_p = top_ps ? top_ps[b] : batch.top_p;
-        seed = seeds ? *seeds : batch.seed;
+        seed = seeds ? seeds[b * batch.seed_stride] : batch.seed;
         offset = offsets ? offsets[b * batch.offset_stride] : batch.offset;
         bool greedy = !(temperature >= COLDEST) || top_k == 1 || top_p <= 0.0f;
         temperature = greedy ? 0.0f : min(temperature, HOTTEST);
@@ -271,7 +274,7 @@ __device__ Runner faster(Runner a, Runner b, float temperature) {
 __device__ Runner race(const Row& row, Token bar, int thread, int threads) {
     Runner best = nobody();
     row.for_each_quad(bar, thread, threads, [&](const Token (&quad)[QUAD]) {
-        u32 words[QUAD] = {quad[0].id, row.index, u32(row.offset), u32(row.offset >> 32)};
+        u32 words[QUAD] = {quad[0].id, row.stream, u32(row.offset), u32(row.offset >> 32)};
         if (row.temperature > 0.0f) {
             philox(words, row.seed);
         }
@@ -522,8 +525,8 @@ def pick(d: Draw, radix: bool = True, rejection: bool = True, split: bool = True
     settings = d.temperature, d.top_k, d.top_p, d.seed, d.offset
     pointers = [s if isinstance(s, Tensor) else None for s in settings]
     temperature, top_k, top_p, seed, offset = (0 if isinstance(s, Tensor) else s for s in settings)
-    offset_stride = int(isinstance(d.offset, Tensor) and d.offset.numel() > 1)
-    batch = d.logits.stride(0), offset_stride, V, temperature, top_p, top_k, seed, offset
+    strides = tuple(int(isinstance(s, Tensor) and s.numel() > 1) for s in (d.seed, d.offset))
+    batch = d.logits.stride(0), V, strides, temperature, top_p, top_k, seed, offset
     TopK, Offset = (s.dtype if isinstance(s, Tensor) else torch.int64 for s in (d.top_k, d.offset))
     defines: dict[str, Any] = {"T": d.logits.dtype, "TopK": TopK, "Offset": Offset, "COLDEST": COLDEST}
 
@@ -557,7 +560,7 @@ def integer_setting(name: str, value: int | Tensor, logits: Tensor, least: int) 
     if isinstance(value, Tensor):
         check_tensors(logits=logits, **{name: value})
         check_indices(**{name: value})
-        return value
+        return value if value.numel() == 1 else for_each_row(name, value, len(logits))
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be an int or an integer tensor, not {type(value).__name__}")
     if not least <= int(value) < 2**64:
@@ -591,8 +594,6 @@ def sample(
     top_k = integer_setting("top_k", top_k, logits, least=0)
     top_k = for_each_row("top_k", top_k, B) if isinstance(top_k, Tensor) else min(top_k, V)
     offset = integer_setting("offset", offset, logits, least=0)
-    if isinstance(offset, Tensor) and offset.numel() != 1:
-        offset = for_each_row("offset", offset, B)
     if out is not None:
         check_tensors(logits=logits, out=out)
         if out.dtype != torch.int64 or out.shape != (B,) or not out.is_contiguous():
@@ -602,10 +603,7 @@ def sample(
         needed = B and (isinstance(temperature, Tensor) or temperature > 0)
         seed = empty((1,), torch.int64, logits.device).random_() if needed else 0
     seed = integer_setting("seed", seed, logits, least=-(2**63))
-    if isinstance(seed, Tensor):
-        if seed.numel() != 1:
-            raise ValueError(f"seed must hold one value, not {seed.numel()}: rows draw independently anyway")
-        seed = seed.long()
+    seed = seed.long() if isinstance(seed, Tensor) else seed
     logits = logits if logits.stride(1) == 1 else logits.contiguous()
     return pick(Draw(logits, temperature, top_k, top_p, seed, offset, out))
 

@@ -104,6 +104,16 @@ def test_each_row_has_its_own_settings(device, index_dtype):
     assert out.tolist() == [predicted(logits, *row[:3], -11, row[3])[b] for b, row in enumerate(rows)]
 
 
+@pytest.mark.parametrize("settings", [{"top_p": 0.8}, {"top_k": 30}])
+def test_a_row_with_its_own_seed_draws_as_in_a_batch_of_one(device, settings):
+    logits = torch.randn(1, 4500, device=device).expand(4, -1)
+    seeds, offsets = [7, -3, 7, 7], [0, 0, 5, 0]
+    seed, offset = (as_view(torch.tensor(column, device=device), "strided") for column in (seeds, offsets))
+    alone = [predicted(logits[:1], seed=s, offset=o, **settings)[0] for s, o in zip(seeds, offsets)]
+    assert kc.sample(logits, seed=seed, offset=offset, **settings).tolist() == alone
+    assert len(set(alone)) == 3
+
+
 def test_a_tensor_of_one_value_serves_all_rows(device):
     logits = torch.randn(6, 100, device=device)
     settings = {"temperature": 0.5, "top_k": 30, "top_p": 0.75, "seed": 4, "offset": 2}
@@ -244,7 +254,7 @@ def test_no_rows_no_launch(device):
         (TypeError, "top_p", None),
         (ValueError, "seed", 2**64),
         (TypeError, "seed", 1.0),
-        (ValueError, "seed", torch.tensor([1, 2])),
+        (ValueError, "seed", torch.tensor([1, 2, 3])),
         (ValueError, "offset", -1),
         (ValueError, "offset", torch.tensor([1, 2, 3])),
         (ValueError, "out", torch.zeros(2, dtype=torch.int32)),
