@@ -144,6 +144,18 @@ struct Vec {
         uint4 bits = *reinterpret_cast<const uint4*>(from);
         return {{bits.x, bits.y, bits.z, bits.w}};
     }
+    // For read-only data that is read once: leaves L1 to other data, and has L2 fetch the 256 bytes around it.
+    __device__ static Vec load_streaming(const E* from) {
+#if __CUDA_ARCH__ >= 800
+        Vec loaded;
+        asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(loaded.word[0]), "=r"(loaded.word[1]), "=r"(loaded.word[2]), "=r"(loaded.word[3])
+                     : "l"(from));
+        return loaded;
+#else
+        return load(from);
+#endif
+    }
     __device__ void store(E* to) const {
         *reinterpret_cast<uint4*>(to) = make_uint4(word[0], word[1], word[2], word[3]);
     }
