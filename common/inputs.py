@@ -102,3 +102,8 @@ def dense_rows(x: torch.Tensor) -> torch.Tensor:
     """For kernels that take strides: x unless its rows are strided, or misaligned where a copy's would not be."""
     copy_would_align = x.shape[-1] * x.element_size() % VECTOR_BYTES == 0
     return x if rows_aligned(x) or (x.stride(-1) == 1 and not copy_would_align) else dense(x)
+
+
+def as_rows(x: torch.Tensor) -> torch.Tensor:
+    """Any view [..., K] as a matrix with dense rows."""
+    return dense_rows(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]))
