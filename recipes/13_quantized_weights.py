@@ -8,9 +8,14 @@ Limits    Rounds to nearest, with no calibration.
 Try       1. Change the group size.
 """
 
-from typing import NamedTuple
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
-from kernel_cookbook.bench import Recipe, main
+from kernel_cookbook import dispatch
+from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Unsupported, Work, close_to, main
+from kernel_cookbook.cards import card_of
 from kernel_cookbook.inputs import ceil_div, check_counts, check_floats, check_shapes, check_tensors, dense
 from kernel_cookbook.kernel import Kernel, Snippet
 from kernel_cookbook.memory import empty
@@ -268,7 +273,591 @@ def dequantize_into(w: QuantizedWeight, out: Tensor) -> Tensor:
     return out
 
 
-RECIPE = Recipe([])
+# ---- What all rungs share -----------------------------------------------------------------------------------
+
+
+class Linear(NamedTuple):
+    """The arguments of every rung. x is contiguous [M, K], with zeros added to make K a multiple of 8."""
+
+    x: Tensor
+    w: QuantizedWeight
+    bias: Tensor | None
+
+
+def reference(a: Linear) -> Tensor:
+    """In float64, on the weights as stored: so the tables show the kernels' error, and not that of the format."""
+    y = a.x[:, : a.w.K].double() @ reference_weight(a.w).T
+    return y if a.bias is None else y + a.bias
+
+
+def launch(kernel: Kernel, a: Linear, blocks: int, threads: int, **options: Any) -> Tensor:
+    x, w, bias = a
+    y = empty((len(x), len(w.values)), x.dtype, x.device)
+    arguments = (x, w.values, w.scales, bias, y, *x.shape, layout(w))
+    kernel(blocks, threads, arguments, T=x.dtype, WIDTH=w.bits, GROUP=w.group_size, **options)
+    return y
+
+
+def require_whole_chunks(w: QuantizedWeight) -> None:
+    if w.group_size % 32:
+        raise Unsupported("needs a group size that is a multiple of 32")
+
+
+# ---- Rung 1: naive ------------------------------------------------------------------------------------------
+
+NAIVE = Kernel(
+    r"""
+// A thread for each output. Neighbouring threads read different rows of W, so no two share a memory sector.
+extern "C" __global__ void naive(const T* x, const u32* values, const float* scales, const T* bias, T* y, int M,
+                                 int K, Layout p) {
+    i64 m = global_thread_id() / p.N;
+    i64 n = global_thread_id() % p.N;
+    if (m >= M) {
+        return;
+    }
+    float sum = bias ? float(bias[n]) : 0.0f;
+    for (int k = 0; k < p.K; k++) {
+        float scale = scales[n * p.groups + k / GROUP];
+        int q = values[n * p.words + k / PER_WORD] >> place_of(k % PER_WORD) & LARGEST;
+        sum += scale * (q - int(zero_point<WIDTH>(scale))) * x[m * K + k];
+    }
+    y[m * p.N + n] = T(sum);
+}
+""",
+    uses=[FORMAT],
+)
+
+
+def naive(a: Linear) -> Tensor:
+    return launch(NAIVE, a, ceil_div(len(a.x) * len(a.w.values), THREADS), THREADS)
+
+
+# ---- Rungs 2 and 3: whole chunks, and bit tricks ------------------------------------------------------------
+# Rung 2. A block takes ROWS rows of W, and its threads lie along K, a chunk each: a warp reads 512 neighbouring
+# bytes at once. A thread loads the inputs of its chunk once for all the rows, and scales once for each chunk.
+#
+#                   thread 0   thread 1   thread 2  ...
+#      x          [ 32 inputs | 32 inputs | 32 inputs |
+#      W, row n   [ 16 bytes  | 16 bytes  | 16 bytes  |      -> sum over the block -> y[n]
+#         row n+1 [ 16 bytes  | 16 bytes  | 16 bytes  |      -> sum over the block -> y[n + 1]
+#
+# Rung 3 (BIT_TRICKS). The bytes now arrive faster than the conversion instruction can turn them into floats.
+# `level` does without it. This rung takes fp32 too, and any number of rows of x, one after the other.
+
+CHUNKS = Kernel(
+    r"""
+using Chunk = PackedChunk<WIDTH>;
+
+__device__ float dot_by_conversion(const Chunk& chunk, const float* x, float scale) {
+    float sum = 0.0f;
+#pragma unroll
+    for (int i = 0; i < Chunk::SIZE; i++) {
+        int q = chunk.word[i / PER_WORD] >> place_of(i % PER_WORD) & LARGEST;
+        sum += float(q - int(zero_point<WIDTH>(scale))) * x[i];
+    }
+    return scale * sum;
+}
+
+// The inputs of one chunk. Only the first `count` exist.
+__device__ void load_inputs(float (&inputs)[Chunk::SIZE], const T* from, int count) {
+#pragma unroll
+    for (int i = 0; i < Chunk::SIZE; i += Vec<T>::SIZE) {
+        Vec<T> vector = i < count ? Vec<T>::load(from + i) : Vec<T>{};
+#pragma unroll
+        for (int j = 0; j < Vec<T>::SIZE; j++) {
+            inputs[i + j] = vector[j];
+        }
+    }
+}
+
+// Blocks with the same weights are neighbours, so that all but the first find them in L2.
+extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE)
+chunks(const T* x, const u32* values, const float* scales, const T* bias, T* y, int M, int K, Layout p) {
+    __shared__ float of_warp[WARPS][ROWS];
+    i64 m = blockIdx.x % M;
+    int first = blockIdx.x / M * ROWS;
+
+    float sums[ROWS] = {};
+    for (int k = threadIdx.x * Chunk::SIZE; k < K; k += WARPS * WARP_SIZE * Chunk::SIZE) {
+        Chunk chunk[ROWS];
+        float scale[ROWS];
+#pragma unroll
+        for (int r = 0; r < ROWS; r++) {
+            i64 n = min(first + r, p.N - 1);  // past the end, the last row again: simpler than a branch
+            chunk[r] = Chunk::load(values + n * p.words + k / PER_WORD);
+            scale[r] = scales[n * p.groups + k / GROUP];
+        }
+        float inputs[Chunk::SIZE];
+        load_inputs(inputs, x + m * K + k, K - k);
+#pragma unroll
+        for (int r = 0; r < ROWS; r++) {
+            sums[r] += BIT_TRICKS ? chunk[r].dot(inputs, scale[r]) : dot_by_conversion(chunk[r], inputs, scale[r]);
+        }
+    }
+
+#pragma unroll
+    for (int r = 0; r < ROWS; r++) {
+        float sum = warp_sum(sums[r]);
+        if (lane_id() == 0) {
+            of_warp[warp_id()][r] = sum;
+        }
+    }
+    __syncthreads();  // every warp's sums are there
+    int n = first + threadIdx.x;
+    if (threadIdx.x < ROWS && n < p.N) {
+        float sum = bias ? float(bias[n]) : 0.0f;
+        for (int warp = 0; warp < WARPS; warp++) {
+            sum += of_warp[warp][threadIdx.x];
+        }
+        y[m * p.N + n] = T(sum);
+    }
+}
+""",
+    uses=[FORMAT],
+)
+
+
+def chunks(a: Linear, bit_tricks: bool = True, rows: int = 8, most: int = 4) -> Tensor:
+    require_whole_chunks(a.w)
+    warps = min(max(1, ceil_div(a.w.values.shape[1], 4 * 32)), most)
+    blocks = len(a.x) * ceil_div(len(a.w.values), rows)
+    return launch(CHUNKS, a, blocks, 32 * warps, ROWS=rows, WARPS=warps, BIT_TRICKS=bit_tricks)
+
+
+# ---- Rung 4: tensor cores -----------------------------------------------------------------------------------
+
+FRAGMENTS = Snippet(
+    r"""
+constexpr int BLOCK_THREADS = WARPS * WARP_SIZE;
+constexpr int Bn = 16 * TILES;  // rows of W for each block
+constexpr int OCTETS = Bm / 8;  // of rows of x
+constexpr int PAIRS = PER_WORD / 2;
+
+// a - b, for two pairs of 16-bit floats.
+__device__ u32 subtract_pairs(half, u32 a, u32 b) {
+    asm("sub.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+__device__ u32 subtract_pairs(bfloat16, u32 a, u32 b) {
+    constexpr u32 MINUS_ONES = 0xbf80bf80;  // before sm_90 there is only the multiply-add
+    asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(a) : "r"(b), "r"(MINUS_ONES));
+    return a;
+}
+
+constexpr u32 BOTH = 0x00010001;  // times a 16-bit pattern: that pattern in both halves
+
+// q - zero for weights 2i and 2i + 1 of a word. fp16 has 10 fraction bits: its last place is worth 1 in 1024.
+__device__ u32 level_pair(half type, u32 word, int i, float scale) {
+    int place = WIDTH == 8 ? 0 : i % 2 * 4;
+    u32 powers = BOTH * ((15 + 10 - place) << 10);
+    u32 biased = WIDTH == 8 ? __byte_perm(word, powers, 0x5150 + 0x0202 * i)
+                            : and_or(word >> i / 2 * 8, BOTH * 15 << place, powers);
+    return subtract_pairs(type, biased, powers + (BOTH << place) * zero_point<WIDTH>(scale));
+}
+
+// bf16 has 7: room for one nibble, in 128. A byte goes through fp32, whose upper half is a bf16.
+__device__ u32 level_pair(bfloat16 type, u32 word, int i, float scale) {
+    if (WIDTH == 8) {
+        u32 low = __float_as_uint(level<8>(word, 2 * i, scale));
+        u32 high = __float_as_uint(level<8>(word, 2 * i + 1, scale));
+        return __byte_perm(low, high, 0x7632);
+    }
+    u32 powers = BOTH * ((127 + 7) << 7);
+    return subtract_pairs(type, and_or(word >> 4 * i, BOTH * 15, powers), powers + BOTH * zero_point<4>(scale));
+}
+
+// Adds one tile's product over a stretch of K that lies in one group. The lane has WORDS words of each of its two
+// rows of W, and the inputs for those same weights.
+template <int WORDS>
+__device__ void multiply(float (&sums)[OCTETS][4], const u32 (&words)[2][WORDS], const float (&scale)[2],
+                         const u32 (&inputs)[OCTETS][WORDS * PAIRS]) {
+    float unscaled[OCTETS][4] = {};
+#pragma unroll
+    for (int pair = 0; pair < WORDS * PAIRS; pair += 2) {
+        u32 a[4];
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            a[i] = level_pair(T(), words[i % 2][pair / PAIRS], pair % PAIRS + i / 2, scale[i % 2]);
+        }
+#pragma unroll
+        for (int o = 0; o < OCTETS; o++) {
+            mma<T>(unscaled[o], a, inputs[o][pair], inputs[o][pair + 1]);
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * OCTETS; i++) {
+        sums[i / 4][i % 4] += scale[i % 4 / 2] * unscaled[i / 4][i % 4];
+    }
+}
+
+// Each warp has summed its own part of K. They meet in shared memory, whose pitch spreads a store over all banks.
+using Meeting = float[WARPS][Bm][Bn + 4];
+
+__device__ void finish(const float (&sums)[TILES][OCTETS][4], Meeting& of_warp, const T* bias, T* y, int rows,
+                       int first, int N) {
+#pragma unroll
+    for (int tile = 0; tile < TILES; tile++) {
+#pragma unroll
+        for (int i = 0; i < 4 * OCTETS; i++) {
+            int m = i / 4 * 8 + lane_id() % 4 * 2 + i % 2;
+            int n = tile * 16 + i % 4 / 2 * 8 + lane_id() / 4;
+            of_warp[warp_id()][m][n] = sums[tile][i / 4][i % 4];
+        }
+    }
+    __syncthreads();  // every warp's sums are there
+    for (int at = threadIdx.x; at < rows * Bn; at += BLOCK_THREADS) {
+        int m = at / Bn;
+        int n = first + at % Bn;
+        if (n < N) {
+            float sum = bias ? float(bias[n]) : 0.0f;
+#pragma unroll
+            for (int warp = 0; warp < WARPS; warp++) {
+                sum += of_warp[warp][m][at % Bn];
+            }
+            y[i64(m) * N + n] = T(sum);
+        }
+    }
+}
+
+__device__ void prefetch(const void* at) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
+}
+
+__device__ void start(const u32* values, int first, Layout p) {
+    if (EARLY) {
+        let_later_kernels_start();
+        for (int at = threadIdx.x; at < Bn * (EARLY - 1); at += BLOCK_THREADS) {
+            int n = first + at / max(EARLY - 1, 1);
+            int word = at % max(EARLY - 1, 1) * 32;
+            if (n < p.N && word < p.words) {
+                prefetch(values + i64(n) * p.words + word);
+            }
+        }
+        wait_for_earlier_kernels();
+    }
+}
+""",
+    uses=[FORMAT],
+)
+
+DIRECT = Kernel(
+    r"""
+constexpr int WORDS = STRETCH / 4 / PER_WORD;
+
+template <int COUNT>
+struct alignas(4 * COUNT) Words {
+    u32 word[COUNT];
+};
+
+__device__ void load_words(u32 (&to)[4], const u32* from) {
+    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from));
+}
+template <int COUNT>
+__device__ void load_words(u32 (&to)[COUNT], const u32* from) {
+    Words<COUNT> words = *reinterpret_cast<const Words<COUNT>*>(from);
+    for (int i = 0; i < COUNT; i++) {
+        to[i] = words.word[i];
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(BLOCK_THREADS)
+direct(const T* x, const u32* values, const float* scales, const T* bias, T* y, int M, int K, Layout p) {
+    extern __shared__ __align__(16) float memory[];
+    i64 m = blockIdx.x % ceil_div(M, Bm) * Bm;
+    int first = blockIdx.x / ceil_div(M, Bm) * Bn;
+    int rows = min(M - int(m), Bm);
+    start(values, first, p);
+
+    float sums[TILES][OCTETS][4] = {};
+    for (int step = warp_id() * STRETCH; step < K; step += UNROLL * WARPS * STRETCH) {
+        u32 words[UNROLL][TILES][2][WORDS];
+        float scale[UNROLL][TILES][2];
+#pragma unroll
+        for (int u = 0; u < UNROLL; u++) {
+            int k = step + u * WARPS * STRETCH + lane_id() % 4 * (STRETCH / 4);
+#pragma unroll
+            for (int r = 0; r < 2 * TILES; r++) {
+                i64 n = min(first + 8 * r + lane_id() / 4, p.N - 1);
+                load_words(words[u][r / 2][r % 2], values + n * p.words + min(k / PER_WORD, p.words - WORDS));
+                scale[u][r / 2][r % 2] = scales[n * p.groups + min(k / GROUP, p.groups - 1)];
+            }
+        }
+#pragma unroll
+        for (int u = 0; u < UNROLL; u++) {
+            int k = step + u * WARPS * STRETCH + lane_id() % 4 * (STRETCH / 4);
+            u32 inputs[OCTETS][WORDS * PAIRS];
+#pragma unroll
+            for (int o = 0; o < OCTETS; o++) {
+                int row = 8 * o + lane_id() / 4;
+#pragma unroll
+                for (int i = 0; i < STRETCH / 4; i += 8) {
+                    Vec<T> vector = row < rows && k + i < K ? Vec<T>::load(x + (m + row) * K + k + i) : Vec<T>{};
+                    for (int j = 0; j < 4; j++) {
+                        inputs[o][i / 2 + j] = vector.word[j];
+                    }
+                }
+            }
+#pragma unroll
+            for (int tile = 0; tile < TILES; tile++) {
+                multiply(sums[tile], words[u][tile], scale[u][tile], inputs);
+            }
+        }
+    }
+    finish(sums, *reinterpret_cast<Meeting*>(memory), bias, y + m * p.N, rows, first, p.N);
+}
+""",
+    uses=[FRAGMENTS],
+)
+
+
+def require_tensor_cores(a: Linear) -> None:
+    require_whole_chunks(a.w)
+    if not card_of(a.x.device).has_tensor_cores(a.x.dtype):
+        raise Unsupported(f"no tensor cores for {a.x.dtype} here")
+
+
+def direct(a: Linear, tiles: int = 2, warps: int = 4, unroll: int = 1, early: int = 0) -> Tensor:
+    require_tensor_cores(a)
+    Bm = 8 if len(a.x) <= 8 else 16
+    blocks = ceil_div(len(a.x), Bm) * ceil_div(len(a.w.values), 16 * tiles)
+    stretch = math.gcd(a.w.group_size, 512 // a.w.bits)
+    shared = warps * Bm * (16 * tiles + 4) * 4
+    return launch(DIRECT, a, blocks, 32 * warps, shared=shared, early=early > 0, EARLY=early, Bm=Bm, TILES=tiles, WARPS=warps, UNROLL=unroll, STRETCH=stretch)
+
+
+PIPELINED = Kernel(
+    r"""
+constexpr int CHUNK = 4 * PER_WORD;         // weights in 16 bytes
+constexpr int SLICE_K = SLICE * CHUNK;      // of K, for each warp
+constexpr int Bk = WARPS * SLICE_K;         // of K, in a stage
+constexpr int WORDS = STRETCH / CHUNK;      // that a lane has of a stretch
+
+struct Stage {
+    u32 values[Bn][Bk / PER_WORD + 4];
+    T x[Bm][Bk + CHUNK];
+    float scales[Bn][Bk / SHARING + 1];
+};
+
+__device__ void copy_word(void* to_shared, const void* from_global, bool valid) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+                 :
+                 : "r"(shared_address(to_shared)), "l"(from_global), "r"(valid ? 4 : 0)
+                 : "memory");
+#else
+    *static_cast<u32*>(to_shared) = valid ? *static_cast<const u32*>(from_global) : 0;
+#endif
+}
+
+// Calls copy(row, column) for this thread's share of a grid.
+template <int ROWS, int COLUMNS, class Copy>
+__device__ void for_each_place(Copy copy) {
+    constexpr int ROWS_AT_ONCE = BLOCK_THREADS / COLUMNS;
+#pragma unroll
+    for (int r = 0; r < ROWS; r += ROWS_AT_ONCE) {
+        int row = r + threadIdx.x / COLUMNS;
+        if (r + ROWS_AT_ONCE <= ROWS || row < ROWS) {
+            copy(row, threadIdx.x % COLUMNS);
+        }
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(BLOCK_THREADS)
+pipelined(const T* x, const u32* values, const float* scales, const T* bias, T* y, int M, int K, Layout p) {
+    extern __shared__ __align__(16) Stage stages[];
+    i64 m = blockIdx.x % ceil_div(M, Bm) * Bm;
+    int first = blockIdx.x / ceil_div(M, Bm) * Bn;
+    int rows = min(M - int(m), Bm);
+    start(values, first, p);
+    x += m * K;
+    values += i64(first) * p.words;
+    scales += i64(first) * p.groups;
+
+    auto fetch = [&](int step) {
+        Stage& stage = stages[step % STAGES];
+        int start = step * Bk;
+        if (start < K) {
+            for_each_place<Bn, Bk / CHUNK>([&](int n, int c) {
+                bool valid = first + n < p.N && start + c * CHUNK < K;
+                cp_async(&stage.values[n][4 * c], values + start / PER_WORD + u32(n * p.words + 4 * c), valid);
+            });
+            for_each_place<Bn, Bk / SHARING>([&](int n, int c) {
+                u32 k = start + c * SHARING;
+                copy_word(&stage.scales[n][c], scales + (n * p.groups + k / GROUP), first + n < p.N && k < K);
+            });
+            for_each_place<Bm, Bk / 8>([&](int row, int c) {
+                if (row < rows) {
+                    cp_async(&stage.x[row][8 * c], x + start + u32(row * K + 8 * c), start + 8 * c < K);
+                }
+            });
+        }
+        cp_async_commit();
+    };
+#pragma unroll 1
+    for (int step = 0; step < STAGES - 1; step++) {
+        fetch(step);
+    }
+
+    float sums[TILES][OCTETS][4] = {};
+    for (int step = 0; step * Bk < K; step++) {
+        cp_async_wait<STAGES - 2>();
+        __syncthreads();  // this stage is whole, and all warps are done with the last
+        fetch(step + STAGES - 1);
+        const Stage& stage = stages[step % STAGES];
+        int k = warp_id() * SLICE_K;
+
+        u32 inputs[SLICE / WORDS][OCTETS][WORDS * PAIRS];
+#pragma unroll
+        for (int c = 0; c < SLICE; c++) {
+#pragma unroll
+            for (int o = 0; o < OCTETS; o++) {
+                struct alignas(4 * PAIRS) Pairs { u32 pair[PAIRS]; };
+                const T* from = &stage.x[min(8 * o + lane_id() / 4, rows - 1)][k + c * CHUNK + lane_id() % 4 * PER_WORD];
+                Pairs pairs = *reinterpret_cast<const Pairs*>(from);
+                for (int i = 0; i < PAIRS; i++) {
+                    inputs[c / WORDS][o][c % WORDS * PAIRS + i] = pairs.pair[i];
+                }
+            }
+        }
+#pragma unroll
+        for (int tile = 0; tile < TILES; tile++) {
+            u32 words[SLICE / WORDS][2][WORDS];
+#pragma unroll
+            for (int c = 0; c < SLICE; c += 2) {
+                u32 r[4];
+                ldmatrix(r, &stage.values[16 * tile + lane_id() % 16][k / PER_WORD + 4 * (c + lane_id() / 16)]);
+                for (int i = 0; i < 4; i++) {
+                    words[(c + i / 2) / WORDS][i % 2][(c + i / 2) % WORDS] = r[i];
+                }
+            }
+#pragma unroll
+            for (int s = 0; s < SLICE / WORDS; s++) {
+                int n = 16 * tile + lane_id() / 4;
+                int column = (k + s * STRETCH) / SHARING;
+                float scale[2] = {stage.scales[n][column], stage.scales[n + 8][column]};
+                multiply(sums[tile], words[s], scale, inputs[s]);
+            }
+        }
+    }
+    __syncthreads();  // all warps are done with the stages
+    finish(sums, *reinterpret_cast<Meeting*>(stages), bias, y + m * p.N, rows, first, p.N);
+}
+""",
+    uses=[FRAGMENTS],
+)
+
+
+def pipelined(a: Linear, tiles: int = 2, warps: int = 4, slice: int = 2, stages: int = 3, early: int = 0) -> Tensor:
+    require_tensor_cores(a)
+    Bm, Bn, chunk = 8 if len(a.x) <= 8 else 16, 16 * tiles, 128 // a.w.bits
+    Bk = warps * slice * chunk
+    blocks = ceil_div(len(a.x), Bm) * ceil_div(len(a.w.values), Bn)
+    stretch, sharing = math.gcd(a.w.group_size, slice * chunk), math.gcd(a.w.group_size, Bk)
+    stage = Bn * 16 * (Bk // chunk + 1) + Bm * (Bk + chunk) * 2 + Bn * (Bk // sharing + 1) * 4
+    shared = max(stages * stage, warps * Bm * (Bn + 4) * 4)
+    if shared > card_of(a.x.device).shared_limit:
+        raise Unsupported("too large")
+    return launch(PIPELINED, a, blocks, 32 * warps, shared=shared, early=early > 0, EARLY=early, Bm=Bm, TILES=tiles, WARPS=warps, SLICE=slice, STAGES=stages, STRETCH=stretch, SHARING=sharing)
+
+
+def dequantized(a: Linear) -> Tensor:
+    return dispatch.linear(a.x[:, : a.w.K], a.w.dequantize(a.x.dtype), a.bias)
+
+
+# ---- The recipe's function ----------------------------------------------------------------------------------
+
+
+def arrange(x: Tensor, packed: QuantizedWeight, bias: Tensor | None) -> Linear:
+    """Checks the arguments of kc.quantized_linear, and brings them into the form that the rungs take."""
+    if not isinstance(packed, QuantizedWeight):
+        raise TypeError(f"packed must come from quantize_weight, not be a {type(packed).__name__}")
+    check_floats(x=x, **({} if bias is None else {"bias": bias}))
+    check_tensors(x=x, packed=packed.values)
+    N, K = packed.shape
+    if check_shapes(x=(x, "... K"))["K"] != K:
+        raise ValueError(f"x [..., K] has K = {x.shape[-1]}, but packed has K = {K}")
+    if bias is not None and bias.shape != (N,):
+        raise ValueError(f"bias must have shape [{N}], as packed has N = {N}, not {list(bias.shape)}")
+    rows = x.reshape(math.prod(x.shape[:-1]), K)
+    if K % 8:
+        rows = torch.nn.functional.pad(rows, (0, -K % 8))
+    return Linear(dense(rows), packed, None if bias is None else dense(bias))
+
+
+def best_rung(a: Linear) -> Callable[[Linear], Tensor]:
+    if a.w.group_size % 32 or len(a.x) > 16:
+        return dequantized
+    return direct if card_of(a.x.device).has_tensor_cores(a.x.dtype) else chunks
+
+
+def quantized_linear(x: Tensor, packed: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
+    """kc.quantized_linear."""
+    a = arrange(x, packed, bias)
+    return best_rung(a)(a).view(*x.shape[:-1], len(packed.values))
+
+
+# ---- Peers, cases, and the run ------------------------------------------------------------------------------
+
+
+def inputs(
+    dtype: torch.dtype, device: torch.device, M: int, N: int, K: int, bits: int, group: int = 128, bias: bool = False
+) -> tuple[Linear]:
+    x, weight, offsets = (torch.randn(shape, dtype=dtype, device=device) for shape in ((M, K), (N, K), (N,)))
+    packed = quantize_weight(weight, bits=bits, group_size=group)
+    return (arrange(x, packed, offsets if bias else None),)
+
+
+def work(a: Linear) -> Work:
+    return Work(a.w.nbytes + a.x.nbytes + len(a.x) * len(a.w.values) * a.x.element_size(), "GB/s")
+
+
+def cublas(a: Linear) -> Callable[[], Tensor]:
+    """The same weights, held in x's dtype."""
+    return partial(torch.nn.functional.linear, a.x[:, : a.w.K], a.w.dequantize(a.x.dtype), a.bias)
+
+
+def torch_int4(a: Linear) -> Callable[[], Tensor]:
+    """The same 4-bit values in torch's layout, which holds w = scale * (q - 8) + offset."""
+    x, w, bias = a
+    if w.bits != 4 or x.dtype != torch.bfloat16 or bias is not None:
+        raise Unsupported("takes only INT4 weights and bf16 inputs, with no bias")
+    pairs = [(w.values >> 4 * i & 15) << 4 | w.values >> 16 + 4 * i & 15 for i in range(4)]
+    values = torch._convert_weight_to_int4pack(torch.stack(pairs, -1).flatten(1).to(torch.uint8), 8)
+    offsets = (8 - (w.scales.view(torch.int32) & 15)) * w.scales
+    table = torch.stack([w.scales.T, offsets.T], -1).to(x.dtype).contiguous()
+    return partial(torch._weight_int4pack_mm, x, values, w.group_size, table)
+
+
+LADDER = Ladder(
+    name="quantized linear",
+    inputs=inputs,
+    verifier=close_to(reference),
+    work=work,
+    rungs=[
+        Rung("naive", "a thread for each output", naive),
+        Rung("chunks", "16-byte loads along K", partial(chunks, bit_tricks=False)),
+        Rung("bit-tricks", "no conversion instruction", chunks),
+        Rung("mma", "tensor cores", direct),
+        Rung("pipelined", "copy while computing", pipelined),
+    ],
+    peers=[Peer("cuBLAS, unpacked", cublas), Peer("torch int4pack_mm", torch_int4)],
+    checks=[
+        Case(torch.float16, M=1, N=37, K=576, bits=4, bias=True),
+        Case(torch.bfloat16, M=19, N=50, K=1099, bits=4, group=32),
+        Case(torch.float16, M=9, N=20, K=200, bits=8, group=64),
+        Case(torch.bfloat16, M=3, N=17, K=330, bits=8, bias=True),
+        Case(torch.float32, M=2, N=9, K=75, bits=4, group=64, bias=True),
+    ],
+    counted=[Case(torch.float16, M=8, N=64, K=1024, bits=4)],
+    timed=[Case(torch.float16, M=M, N=4096, K=4096, bits=bits) for M, bits in ((1, 8), (1, 4), (16, 4))],
+    full=[
+        Case(dtype, M=M, N=14336, K=4096, bits=bits)
+        for dtype, bits in ((torch.float16, 8), (torch.bfloat16, 4))
+        for M in (1, 16)
+    ],
+)
+RECIPE = Recipe([LADDER])
 
 if __name__ == "__main__":
     main(RECIPE)
