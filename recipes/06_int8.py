@@ -43,7 +43,7 @@ from typing import NamedTuple
 from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Session, Study, Unsupported, Work, main
 from kernel_cookbook.bench.results import Finding
 from kernel_cookbook.bench.verify import BOUNDS, Judge, Mismatch, Verdict, compare
-from kernel_cookbook.cards import card_of
+from kernel_cookbook.cards import Card, card_of
 from kernel_cookbook.inputs import (
     FLOAT_DTYPES,
     ceil_div,
@@ -620,10 +620,11 @@ gemm_mma(const i8* x, const i8* w, const float* __restrict__ Sx, const float* __
 BK = 128
 
 
-def tiles_for(M: int, N: int, sm_count: int) -> tuple[int, int, int, int, int]:
+def tiles_for(M: int, N: int, card: Card) -> tuple[int, int, int, int, int]:
     """BM, BN, WM, WN and stages. Large tiles read the least, but there must be enough to fill the GPU."""
-    if sm_count <= (M // 128) * (N // 128):
-        return 128, 128, 64, 64, 3
+    if card.sm_count <= (M // 128) * (N // 128):
+        WN = 64 if card.arch >= 80 else 32  # a T4's copies pass through registers, which leaves fewer for sums
+        return 128, 128, 64, WN, 3
     return (64, 64, 32, 32, 4) if M > 32 else (32, 32, 16, 32, 8)
 
 
@@ -631,7 +632,7 @@ def gemm_mma(x: Tensor, w: Tensor, pipelined: bool = True, epilogue: Linear | No
     """P or, given the scales, bias and dtype of an `epilogue`, y."""
     x, w = padded(x), padded(w)
     (M, K), N, card = x.shape, len(w), card_of(x.device)
-    BM, BN, WM, WN, stages = tiles_for(M, N, card.sm_count)
+    BM, BN, WM, WN, stages = tiles_for(M, N, card)
     stages = min(stages, card.shared_limit // ((BM + BN) * BK)) if pipelined else 1
     (_, Sx, _), (_, Sw, _), bias, T = epilogue or ((x, None, None), (w, None, None), None, torch.int32)
     out = empty((M, N), T, x.device)

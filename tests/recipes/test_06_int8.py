@@ -1,6 +1,8 @@
+import dataclasses
 import math
 from argparse import Namespace
 from functools import partial
+from unittest import mock
 
 import kernel_cookbook as kc
 from kernel_cookbook.bench import Case, Mismatch, Session, Unsupported, compare
@@ -30,6 +32,12 @@ def scales(device, *shape):
     return (0.5 + torch.rand(shape, device=device)) / 256
 
 
+def scaled_linear(x_q, x_scale, w_q, w_scale, bias=None, *, out_dtype=torch.float16):
+    """kc.scaled_linear, kept from turning to recipe 12's kernels on an H100."""
+    with mock.patch.object(load_recipe("12"), "pays", lambda _: False):
+        return kc.scaled_linear(x_q, x_scale, w_q, w_scale, bias, out_dtype=out_dtype)
+
+
 def expected_linear(x_q, x_scale, w_q, w_scale, bias=None):
     y = x_q.double() @ w_q.double().T * x_scale.double()[..., None] * w_scale.double()
     return y if bias is None else y + bias.double()
@@ -38,7 +46,7 @@ def expected_linear(x_q, x_scale, w_q, w_scale, bias=None):
 def unscaled(x_q, w_q):
     """With scales of 1, fp32 shows every sum up to 2^24 exactly."""
     x_scale, w_scale = (torch.ones(len(q), device=q.device) for q in (x_q, w_q))
-    return run_guarded(kc.scaled_linear, x_q, x_scale, w_q, w_scale, out_dtype=torch.float32)
+    return run_guarded(scaled_linear, x_q, x_scale, w_q, w_scale, out_dtype=torch.float32)
 
 
 def assert_rounded(x, values, scale):
@@ -93,7 +101,7 @@ class TestSpecialRows:
     def test_a_value_that_is_not_finite_spoils_its_row_and_no_other(self, device, K, bad):
         x = torch.randn(3, K, device=device)
         x[1, 2] = bad
-        y = kc.scaled_linear(*kc.quantize_int8(x), integers(device, 5, K), scales(device, 5))
+        y = scaled_linear(*kc.quantize_int8(x), integers(device, 5, K), scales(device, 5))
         assert y.isfinite().sum(-1).tolist() == [5, 0, 5]
 
 
@@ -135,7 +143,7 @@ def test_linear_any_shape_and_view(device, outer, N, K, dtype, biased, view):
     arguments = [integers(device, *outer, K), scales(device, *outer), integers(device, N, K), scales(device, N)]
     arguments += [torch.randn(N, device=device).to(dtype)] * biased
     arguments = [as_view(x, view) if x.dim() else x for x in arguments]
-    y = run_guarded(kc.scaled_linear, *arguments, out_dtype=dtype)
+    y = run_guarded(scaled_linear, *arguments, out_dtype=dtype)
     assert y.dtype == dtype
     compare(y, expected_linear(*arguments))
 
@@ -149,9 +157,10 @@ def test_constant_matrices(any_card, M, N, K, value, total):
     assert unscaled(x, w).tolist() == [[total] * N] * M
 
 
-def test_large_tiles_are_exact_off_their_edges(any_card):
-    M, N = 128 * 9 + 5, 128 * math.ceil(card_of(any_card).sm_count / 8) + 8
-    x, w = integers(any_card, M, 400), integers(any_card, N, 400)
+def test_large_tiles_are_exact_off_their_edges_and_in_a_second_band(any_card, monkeypatch):
+    few_sms = dataclasses.replace(card_of(any_card), sm_count=2)
+    monkeypatch.setattr(recipe, "card_of", lambda _: few_sms)
+    x, w = integers(any_card, 128 * 17 + 5, 400), integers(any_card, 136, 400)
     compare(unscaled(x, w), x.double() @ w.double().T, 0.0)
 
 
@@ -179,13 +188,13 @@ def test_expanded_16_bit_scales_and_a_bias_of_another_dtype(device):
     x_q, w_q = integers(device, 1, 32).expand(5, 32), integers(device, 8, 32)
     x_scale, w_scale = scales(device).half().expand(5), scales(device, 8).bfloat16()
     arguments = (x_q, x_scale, w_q, w_scale, torch.randn(8, device=device))
-    compare(kc.scaled_linear(*arguments), expected_linear(*arguments))
+    compare(scaled_linear(*arguments), expected_linear(*arguments))
 
 
 def test_scales_that_cancel_do_not_overflow(device):
     q = torch.full((1, 16), 100, dtype=torch.int8, device=device)
     huge, tiny = (torch.tensor([2.0**power], device=device) for power in (120, -120))
-    assert kc.scaled_linear(q, huge, q, tiny, out_dtype=torch.float32).item() == 160000
+    assert scaled_linear(q, huge, q, tiny, out_dtype=torch.float32).item() == 160000
 
 
 @pytest.mark.parametrize("with_zero", ["x", "w", "xw"])
@@ -203,7 +212,7 @@ def test_zero_point_corrections_are_exact(any_card, with_zero):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_quantise_then_multiply_is_near_the_float_layer(any_card, dtype):
     x, weight = torch.randn(2, 24, 256, device=any_card).to(dtype)
-    y = kc.scaled_linear(*kc.quantize_int8(x), *kc.quantize_int8(weight), out_dtype=dtype)
+    y = scaled_linear(*kc.quantize_int8(x), *kc.quantize_int8(weight), out_dtype=dtype)
     exact = x.double() @ weight.double().T
     assert 0.005 < (y - exact).norm() / exact.norm() < 0.015
 
@@ -212,15 +221,15 @@ def test_nothing_to_do(device):
     with planning() as launches:
         x_q, x_scale = kc.quantize_int8(torch.empty(0, 128, device=device))
         w_q, w_scale = integers(device, 4, 128), scales(device, 4)
-        assert kc.scaled_linear(x_q, x_scale, w_q, w_scale).shape == (0, 4)
-        assert kc.scaled_linear(w_q, w_scale, x_q, x_scale).shape == (4, 0)
+        assert scaled_linear(x_q, x_scale, w_q, w_scale).shape == (0, 4)
+        assert scaled_linear(w_q, w_scale, x_q, x_scale).shape == (4, 0)
     assert not launches
 
 
 def test_an_empty_sum_leaves_the_bias(device):
     x, w = (kc.quantize_int8(torch.empty(rows, 0, device=device)) for rows in (3, 2))
-    assert kc.scaled_linear(*x, *w).tolist() == [[0, 0]] * 3
-    assert kc.scaled_linear(*x, *w, torch.tensor([1.0, 2.0], device=device)).tolist() == [[1, 2]] * 3
+    assert scaled_linear(*x, *w).tolist() == [[0, 0]] * 3
+    assert scaled_linear(*x, *w, torch.tensor([1.0, 2.0], device=device)).tolist() == [[1, 2]] * 3
 
 
 @pytest.mark.parametrize("arch", SIMULATED_CARDS)
@@ -278,7 +287,7 @@ def good_arguments():
 )
 def test_linear_names_bad_input(name, value, error):
     with pytest.raises(error, match=name):
-        kc.scaled_linear(**good_arguments() | {name: value})
+        scaled_linear(**good_arguments() | {name: value})
 
 
 # ---- The judges and the studies
@@ -342,6 +351,16 @@ def test_every_tiled_rung_is_exact_at_the_benchmark_size():
 
 
 @pytest.mark.gpu
+def test_real_gpt2_pays_more_for_each_coarser_scheme():
+    try:
+        (finding,) = recipe.cost_to_gpt2(Session(torch.device("cuda"), Namespace(check=False)))
+    except Unsupported as reason:
+        pytest.skip(str(reason))
+    _, weights, per_row, per_tensor = (float(kl) for _, kl, _ in finding.rows)
+    assert 0 < weights < 5e-3 < per_row < per_tensor
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("K", [1024, 1023], ids=["registers", "plain"])
 def test_inputs_past_2_to_the_31_elements(K):
     require_gpu_memory(12)
@@ -351,8 +370,8 @@ def test_inputs_past_2_to_the_31_elements(K):
     assert_rounded(x[-3:], x_q[-3:], x_scale[-3:])
     w = integers("cuda", 8, K), scales("cuda", 8)
     expected = expected_linear(x_q[-3:], x_scale[-3:], *w)
-    compare(kc.scaled_linear(x_q, x_scale, *w)[-3:], expected)
-    compare(kc.scaled_linear(*w, x_q, x_scale)[:, -3:], expected.T)
+    compare(scaled_linear(x_q, x_scale, *w)[-3:], expected)
+    compare(scaled_linear(*w, x_q, x_scale)[:, -3:], expected.T)
 
 
 @pytest.mark.gpu
@@ -360,7 +379,7 @@ def test_an_output_past_2_to_the_31_elements():
     require_gpu_memory(6)
     x_q, x_scale = integers("cuda", 65536, 16), scales("cuda", 65536)
     w = integers("cuda", 32776, 16), scales("cuda", 32776)
-    compare(kc.scaled_linear(x_q, x_scale, *w)[-3:], expected_linear(x_q[-3:], x_scale[-3:], *w))
+    compare(scaled_linear(x_q, x_scale, *w)[-3:], expected_linear(x_q[-3:], x_scale[-3:], *w))
 
 
 @pytest.mark.gpu
@@ -369,7 +388,7 @@ def test_a_side_stream_and_a_replayed_graph_follow_the_input(K):
     x, w = torch.randn(40, K, device="cuda"), (integers("cuda", 24, K), scales("cuda", 24))
 
     def layer():
-        return kc.scaled_linear(*kc.quantize_int8(x), *w)
+        return scaled_linear(*kc.quantize_int8(x), *w)
 
     replay, side = captured(layer), torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
@@ -386,4 +405,4 @@ def test_a_side_stream_and_a_replayed_graph_follow_the_input(K):
 def test_mixed_devices(name):
     arguments = good_arguments() | {"bias": torch.zeros(5)}
     with pytest.raises(ValueError, match=f"{name} is on cpu"):
-        kc.scaled_linear(**{key: x if key == name else x.cuda() for key, x in arguments.items()})
+        scaled_linear(**{key: x if key == name else x.cuda() for key, x in arguments.items()})
