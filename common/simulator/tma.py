@@ -159,42 +159,6 @@ def bulk_prefetch(op: Op) -> Step:
     return lambda m: m.memory.check_alignment("global", m.active, address(m.registers), CHUNK_BYTES, "prefetches")
 
 
-@instruction("cp.async.bulk.shared::cluster.global")
-def run_copy(op: Op) -> Step:
-    """A plain run of bytes, with no descriptor and no swizzle."""
-    op.require("mbarrier::complete_tx::bytes")
-    op.ignore("L2::cache_hint")
-    op.needs_clocks, op.shared_width = True, CHUNK_BYTES
-    source = op.pointer(op.operands[1])
-    operands = [
-        op.shared_address(op.operands[0]),
-        op.reader(op.operands[2], "u32"),
-        op.shared_address(op.operands[3]),
-    ]
-
-    def step(m: Machine) -> None:
-        clocks, (register, offset) = m.memory.shared.clocks, source(m.registers)
-        values = [register.view(np.int64) + offset, *(read(m.registers) for read in operands)]
-        for threads, block, address, to, size, done in m.runs(*values):
-            region, culprit = m.memory.regions.get(address >> WINDOW_BITS), divmod(int(threads[0]), m.threads)
-            if (address | to | size) % CHUNK_BYTES or not size:
-                explanation = f"its bulk copy of {size} bytes needs addresses and a size in whole 16-byte chunks."
-                raise m.fault("misaligned access", culprit, explanation)
-            if not (region and 0 <= address - region.base <= len(region.data) - size):
-                raise m.fault("out of bounds", culprit, f"its bulk copy of {size} bytes leaves its tensor.")
-            chunks = region.data[address - region.base :][:size].view(f"V{CHUNK_BYTES}")[None]
-            for thread in threads:
-                barrier, addresses = find(m, thread, done), np.arange(to, to + size, CHUNK_BYTES)[None]
-                index = m.memory.locate_chunks("writes", thread, block, addresses, barrier.agent)
-                m.memory.shared_data.view(chunks.dtype)[index] = chunks
-                barrier.clock[clocks.column(block, barrier.agent)] = clocks.now
-                barrier.update(m, expected_bytes=-size)
-                if m.counts:
-                    m.counts.global_read += size
-
-    return step
-
-
 @instruction("cp.async.bulk.commit_group")
 def commit_group(op: Op) -> Step:
     op.needs_clocks = True
