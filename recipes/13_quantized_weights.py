@@ -371,14 +371,14 @@ __device__ void load_inputs(float (&inputs)[Chunk::SIZE], const T* from, int cou
 }
 
 // Blocks with the same weights are neighbours, so that all but the first find them in L2.
-extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE)
+extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE, 1)
 chunks(const T* x, const u32* values, const float* scales, const T* bias, T* y, int M, int K, Layout p) {
     __shared__ float of_warp[WARPS][ROWS];
     i64 m = blockIdx.x % M;
     int first = blockIdx.x / M * ROWS;
 
     float sums[ROWS] = {};
-    for (int k = threadIdx.x * Chunk::SIZE; k < K; k += WARPS * WARP_SIZE * Chunk::SIZE) {
+    for (u32 k = threadIdx.x * Chunk::SIZE; k < K; k += WARPS * WARP_SIZE * Chunk::SIZE) {
         Chunk chunk[ROWS];
         float scale[ROWS];
 #pragma unroll
@@ -506,7 +506,8 @@ __device__ void finish(const float (&sums)[TILES][OCTETS][4], Meeting& of_warp, 
         }
     }
     __syncthreads();  // every warp's sums are there
-    for (int at = threadIdx.x; at < rows * Bn; at += BLOCK_THREADS) {
+#pragma unroll 1
+    for (u32 at = threadIdx.x; at < rows * Bn; at += BLOCK_THREADS) {
         int m = at / Bn;
         int n = first + at % Bn;
         if (n < N) {
@@ -561,7 +562,7 @@ __device__ void load_words(u32 (&to)[COUNT], const u32* from) {
     }
 }
 
-extern "C" __global__ void __launch_bounds__(BLOCK_THREADS)
+extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, MINB)
 direct(const T* x, const u32* values, const float* scales, const T* bias, T* y, int M, int K, Layout p) {
     extern __shared__ __align__(16) float memory[];
     i64 m = blockIdx.x % ceil_div(M, Bm) * Bm;
@@ -575,7 +576,7 @@ direct(const T* x, const u32* values, const float* scales, const T* bias, T* y, 
         float scale[UNROLL][TILES][2];
 #pragma unroll
         for (int u = 0; u < UNROLL; u++) {
-            int k = step + u * WARPS * STRETCH + lane_id() % 4 * (STRETCH / 4);
+            u32 k = step + u * WARPS * STRETCH + lane_id() % 4 * (STRETCH / 4);
 #pragma unroll
             for (int r = 0; r < 2 * TILES; r++) {
                 i64 n = min(first + 8 * r + lane_id() / 4, p.N - 1);
@@ -585,7 +586,7 @@ direct(const T* x, const u32* values, const float* scales, const T* bias, T* y, 
         }
 #pragma unroll
         for (int u = 0; u < UNROLL; u++) {
-            int k = step + u * WARPS * STRETCH + lane_id() % 4 * (STRETCH / 4);
+            u32 k = step + u * WARPS * STRETCH + lane_id() % 4 * (STRETCH / 4);
             u32 inputs[OCTETS][WORDS * PAIRS];
 #pragma unroll
             for (int o = 0; o < OCTETS; o++) {
@@ -617,13 +618,13 @@ def require_tensor_cores(a: Linear) -> None:
         raise Unsupported(f"no tensor cores for {a.x.dtype} here")
 
 
-def direct(a: Linear, tiles: int = 2, warps: int = 4, unroll: int = 1, early: int = 0) -> Tensor:
+def direct(a: Linear, tiles: int = 2, warps: int = 4, unroll: int = 1, early: int = 0, minb: int = 1) -> Tensor:
     require_tensor_cores(a)
     Bm = 8 if len(a.x) <= 8 else 16
     blocks = ceil_div(len(a.x), Bm) * ceil_div(len(a.w.values), 16 * tiles)
     stretch = math.gcd(a.w.group_size, 512 // a.w.bits)
     shared = warps * Bm * (16 * tiles + 4) * 4
-    return launch(DIRECT, a, blocks, 32 * warps, shared=shared, early=early > 0, EARLY=early, Bm=Bm, TILES=tiles, WARPS=warps, UNROLL=unroll, STRETCH=stretch)
+    return launch(DIRECT, a, blocks, 32 * warps, shared=shared, early=early > 0, EARLY=early, Bm=Bm, TILES=tiles, WARPS=warps, UNROLL=unroll, MINB=minb, STRETCH=stretch)
 
 
 PIPELINED = Kernel(
@@ -650,20 +651,27 @@ __device__ void copy_word(void* to_shared, const void* from_global, bool valid) 
 #endif
 }
 
-// Calls copy(row, column) for this thread's share of a grid.
-template <int ROWS, int COLUMNS, class Copy>
-__device__ void for_each_place(Copy copy) {
-    constexpr int ROWS_AT_ONCE = BLOCK_THREADS / COLUMNS;
+// Starts copying one column of a tile, SIZE elements wide. Rows past the first `rows` become zeros.
+template <int COLUMNS, int SIZE, class E, int ROWS, int PITCH>
+__device__ void copy_column(E (&tile)[ROWS][PITCH], const E* from, u32 stride, int rows) {
+    constexpr int AT_ONCE = BLOCK_THREADS / COLUMNS;
+    int row = threadIdx.x / COLUMNS;
+    from += u64(row) * stride;
 #pragma unroll
-    for (int r = 0; r < ROWS; r += ROWS_AT_ONCE) {
-        int row = r + threadIdx.x / COLUMNS;
-        if (r + ROWS_AT_ONCE <= ROWS || row < ROWS) {
-            copy(row, threadIdx.x % COLUMNS);
+    for (int r = 0; r < ROWS; r += AT_ONCE) {
+        if (r + AT_ONCE <= ROWS || row < ROWS - r) {
+            E* to = &tile[row + r][threadIdx.x % COLUMNS * SIZE];
+            if (SIZE == 1) {
+                copy_word(to, from, r < rows - row);
+            } else {
+                cp_async(to, from, r < rows - row);
+            }
         }
+        from += AT_ONCE * stride;
     }
 }
 
-extern "C" __global__ void __launch_bounds__(BLOCK_THREADS)
+extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
 pipelined(const T* x, const u32* values, const float* scales, const T* bias, T* y, int M, int K, Layout p) {
     extern __shared__ __align__(16) Stage stages[];
     i64 m = blockIdx.x % ceil_div(M, Bm) * Bm;
@@ -674,23 +682,16 @@ pipelined(const T* x, const u32* values, const float* scales, const T* bias, T* 
     values += i64(first) * p.words;
     scales += i64(first) * p.groups;
 
-    auto fetch = [&](int step) {
+    auto fetch = [&](u32 step) {
         Stage& stage = stages[step % STAGES];
         int start = step * Bk;
         if (start < K) {
-            for_each_place<Bn, Bk / CHUNK>([&](int n, int c) {
-                bool valid = first + n < p.N && start + c * CHUNK < K;
-                cp_async(&stage.values[n][4 * c], values + start / PER_WORD + u32(n * p.words + 4 * c), valid);
-            });
-            for_each_place<Bn, Bk / SHARING>([&](int n, int c) {
-                u32 k = start + c * SHARING;
-                copy_word(&stage.scales[n][c], scales + (n * p.groups + k / GROUP), first + n < p.N && k < K);
-            });
-            for_each_place<Bm, Bk / 8>([&](int row, int c) {
-                if (row < rows) {
-                    cp_async(&stage.x[row][8 * c], x + start + u32(row * K + 8 * c), start + 8 * c < K);
-                }
-            });
+            u32 k = start + threadIdx.x % (Bk / CHUNK) * CHUNK;
+            copy_column<Bk / CHUNK, 4>(stage.values, values + k / PER_WORD, p.words, k < K ? p.N - first : 0);
+            k = start + threadIdx.x % (Bk / SHARING) * SHARING;
+            copy_column<Bk / SHARING, 1>(stage.scales, scales + k / GROUP, p.groups, k < K ? p.N - first : 0);
+            k = start + threadIdx.x % (Bk / 8) * 8;
+            copy_column<Bk / 8, 8>(stage.x, x + k, K, k < K ? rows : 0);
         }
         cp_async_commit();
     };
@@ -700,7 +701,7 @@ pipelined(const T* x, const u32* values, const float* scales, const T* bias, T* 
     }
 
     float sums[TILES][OCTETS][4] = {};
-    for (int step = 0; step * Bk < K; step++) {
+    for (u32 step = 0; step * Bk < K; step++) {
         cp_async_wait<STAGES - 2>();
         __syncthreads();  // this stage is whole, and all warps are done with the last
         fetch(step + STAGES - 1);
@@ -713,7 +714,7 @@ pipelined(const T* x, const u32* values, const float* scales, const T* bias, T* 
 #pragma unroll
             for (int o = 0; o < OCTETS; o++) {
                 struct alignas(4 * PAIRS) Pairs { u32 pair[PAIRS]; };
-                const T* from = &stage.x[min(8 * o + lane_id() / 4, rows - 1)][k + c * CHUNK + lane_id() % 4 * PER_WORD];
+                const T* from = &stage.x[8 * o + lane_id() / 4][k + c * CHUNK + lane_id() % 4 * PER_WORD];
                 Pairs pairs = *reinterpret_cast<const Pairs*>(from);
                 for (int i = 0; i < PAIRS; i++) {
                     inputs[c / WORDS][o][c % WORDS * PAIRS + i] = pairs.pair[i];
