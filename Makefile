@@ -43,5 +43,5 @@ lint: ## run ruff and mypy (install them first)
 	$(call with_packages,--tests) -m ruff format --check
 	$(call with_packages,--tests) tools/typecheck.py
 
-publish: ## merge out/results.json, from ARGS=--full, into docs/results and rewrite the figures in the docs
-	$(call with_packages) tools/publish.py out/results.json
+publish: ## rewrite the figures in the docs; ARGS=out/results.json first merges that run into docs/results
+	$(call with_packages) tools/publish.py $(ARGS)

@@ -29,7 +29,7 @@ Paper     [1] Ba, Kiros, Hinton 2016, Layer Normalization                  https
 
 Borrows   From recipe 04: the linear layer of rung 3; the loads and the last sum of its GEMV (FEW_ROWS) in rung 4;
           the tensor-core pipeline (MMA_TILE) in rung 5. From recipe 10: the GEMM of rungs 6 and 7.
-Limits    Forward only, over the last dimension, with no residual added. Squares must fit fp32, so |x| < 1e19 or so.
+Limits    Forward only, over the last dimension, with no residual added. Squares must fit fp32: |x| < 1e19 or so.
           A block takes a row: very narrow rows waste most of a warp, and one very wide row uses one SM. Rung 2 and
           the fused rungs need rows of whole, aligned 16-byte vectors; rungs 1 and 3 take all the rest.
           Rung 3 is as fast as recipe 04's GEMM, which on an H100 is well behind cuBLAS: hence rungs 6 and 7.
@@ -181,7 +181,7 @@ def passes(n: Norm) -> Tensor:
 
 
 # ---- Rung 2: the row in registers ---------------------------------------------------------------------------
-# Rung 1 waits for memory in every pass, with a few bytes in flight a thread. Here a thread asks for its whole share
+# Rung 1 waits for memory in every pass, with a few bytes in flight a thread. Here a thread asks for its share
 # of the row at once, as VECTORS loads of 16 bytes, and the passes run on registers. With 96 threads:
 #
 #      vector of the row    0   1  ..  95 | 96  97  .. 191 | 192 ..
@@ -230,6 +230,7 @@ extern "C" __global__ void __launch_bounds__(1024)
 on_chip(const T* __restrict__ x, const T* __restrict__ gamma, const T* __restrict__ beta, T* y, i64 stride,
         int K, float eps) {
     let_later_kernels_start();  // for rung 6, whose GEMM sets itself up meanwhile
+    wait_for_earlier_kernels();
     RowInRegisters row(x + blockIdx.x * stride, K);
     Statistics s = measure(row, K, eps);
 #pragma unroll
@@ -259,14 +260,14 @@ def warps_to_hold(x: Tensor, vectors: int) -> int:
 ON_CHIP_BYTES = 1024 * 4 * 16  # the largest block, at four vectors a thread
 
 
-def on_chip(n: Norm) -> Tensor:
+def on_chip(n: Norm, early: bool = False) -> Tensor:
     if reason := why_not_in_registers(n.x, ON_CHIP_BYTES):
         raise Unsupported(reason)
     M, K = n.x.shape
     y = empty((M, K), n.x.dtype, n.x.device)
     vectors = 2 if warps_to_hold(n.x, 2) <= 32 else 4
     arguments = (n.x, n.gamma, n.beta, y, n.x.stride(0), K, n.eps)
-    ON_CHIP(M, 32 * warps_to_hold(n.x, vectors), arguments, VECTORS=vectors, **n.defines)
+    ON_CHIP(M, 32 * warps_to_hold(n.x, vectors), arguments, early=early, VECTORS=vectors, **n.defines)
     return y
 
 

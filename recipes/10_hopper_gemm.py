@@ -4,7 +4,7 @@ Problem   C = A B + bias on an H100. A is [M, K] in fp16 or bf16; sums are fp32.
           weight of a linear layer, as [N, K]. M, N and K need not be multiples of any tile.
 Cost      2 M N K FLOPs, as in recipe 04. There every operand passes through the registers, and threads spend their
           time on addresses, copies and ldmatrix; mma.sync then tops out near 60% of this card's tensor cores.
-Idea      TMA copies a whole tile on one thread's order, and wgmma multiplies tiles where they lie in shared memory.
+Idea      TMA copies a whole tile on one thread's order; wgmma multiplies tiles where they lie in shared memory.
           Both work in the background. What is left is to keep both busy, so give each its own warps:
 
               producer, one thread                          consumers, a warpgroup for each 64 rows
@@ -17,7 +17,7 @@ Idea      TMA copies a whole tile on one thread's order, and wgmma multiplies ti
 
 Paper     [1] NVIDIA, PTX ISA: wgmma, cp.async.bulk.tensor, mbarrier
               https://docs.nvidia.com/cuda/parallel-thread-execution/
-          [2] NVIDIA's CUTLASS, whose warp-specialised, persistent design this is   https://github.com/NVIDIA/cutlass
+          [2] CUTLASS, whose warp-specialised, persistent design this is   https://github.com/NVIDIA/cutlass
           [3] Pranjal Shankhdhar's fast.cu, whose order of steps we follow   https://github.com/pranjalssh/fast.cu
 
               what            variable       memory
@@ -120,7 +120,8 @@ __device__ void load_b(T* to, const TensorMap& b, Mbarrier& full, int x, int y) 
 }
 
 // One thread orders the slab at (m, n, k). Each block of a cluster orders its share of the rows of B.
-__device__ void load_slab(Slab& slab, Mbarrier& full, const TensorMap& a, const TensorMap& b, int m, int n, int k) {
+__device__ void load_slab(Slab& slab, Mbarrier& full, const TensorMap& a, const TensorMap& b, int m, int n,
+                          int k) {
     int rank = CLUSTER > 1 ? cluster_rank() : 0;
     full.arrive_expecting(sizeof(Slab));
     tma_load(slab.A, a, full, k, m);
@@ -153,7 +154,8 @@ __device__ void start_slab(Sum (&sums)[BN / 2], const Slab& slab, int consumer, 
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < STEPS; step++) {
-        wgmma<T, !TRANSPOSED>(sums, a_descriptor(slab, consumer, step), b_descriptor(slab, step), step > 0 || !first);
+        bool accumulate = step > 0 || !first;
+        wgmma<T, !TRANSPOSED>(sums, a_descriptor(slab, consumer, step), b_descriptor(slab, step), accumulate);
     }
     wgmma_commit();
 }
@@ -273,7 +275,7 @@ def one_slab(g: Gemm) -> Tensor:
 # Rung 3 (staged). Direct stores are narrow, and the tensor cores idle until they are all issued. Instead a warp
 # writes its strip to shared memory a box at a time, and TMA stores the boxes in the background.
 #
-# Rung 4 (persistent). Every block starts with an empty ring and ends with idle copies. Launch only a block for each
+# Rung 4 (persistent). Every block starts with an empty ring and ends with idle copies. Launch a block for each
 # SM and let it walk over many tiles: the producer fills the ring for the next tile while this one is stored.
 #
 # Rung 5 (cluster). Two blocks, one above the other in C, need the same slabs of B. As a cluster each fetches half
@@ -604,7 +606,7 @@ def specialised(g: Gemm, tile: Tile, staged: bool = True, persistent: bool = Tru
 
 # ---- Rung 6: a tile to fit the problem ----------------------------------------------------------------------
 # The largest tile reuses the most, but a small C has too few of them for the SMs. Estimate the time of each tile,
-# and take the best. In a kernel this short, setting up counts too: launched early, it is done during the one before.
+# and take the best. In a kernel this short, setting up counts too: launched early, it overlaps the one before.
 
 TILES = [Tile(128, 256, 1), Tile(128, 256, 2), Tile(128, 128, 2), Tile(64, 128, 1), Tile(64, 64, 1)]
 

@@ -8,6 +8,7 @@ from kernel_cookbook.bench import Unsupported, measure
 from kernel_cookbook.bench.timing import tensors_in
 from kernel_cookbook.bench.verify import BOUNDS, compare
 from kernel_cookbook.cards import SIMULATED_CARDS, card_of, simulating
+from kernel_cookbook.hopper import is_hopper
 from kernel_cookbook.kernel import planning
 from kernel_cookbook.loader import RECIPES, load_recipe, recipe_paths
 
@@ -31,28 +32,41 @@ every_recipe = pytest.mark.parametrize(
 
 
 def launches_of(ladder, rung):
+    """What the rung launches on the small cases, and its reasons for refusing any."""
+    reasons = []
     with planning() as launches:
         for case in [*ladder.checks, *ladder.counted]:
-            with suppress(Unsupported):
+            try:
                 rung.run(*ladder.draw(case, CPU))
-    return launches
+            except Unsupported as reason:
+                reasons.append(str(reason))
+    return launches, reasons
+
+
+def is_for_another_card(reasons, device):
+    """Every rung must run on an H100. Elsewhere it may name the card that it needs."""
+    return not is_hopper(device) and any("compute capability" in reason for reason in reasons)
 
 
 @every_rung
 def test_passes_its_checks(ladder, rung, any_card):
     rows = [measure.check(ladder, [rung], case, any_card).rows[0] for case in ladder.checks]
     assert [row.reason for row in rows if row.status == "failed"] == []
-    assert any(row.status == "ok" for row in rows), [row.reason for row in rows]
+    reasons = [row.reason for row in rows]
+    assert any(row.status == "ok" for row in rows) or is_for_another_card(reasons, any_card), reasons
 
 
 @every_rung
 @pytest.mark.parametrize("arch", SIMULATED_CARDS)
 def test_compiles_and_fits_in_shared_memory(ladder, rung, arch):
     with simulating(arch):
-        launches = launches_of(ladder, rung)
-    assert launches
+        launches, reasons = launches_of(ladder, rung)
+        assert launches or is_for_another_card(reasons, CPU), reasons
     for launch in launches:
-        assert launch.compile().static_shared_bytes + launch.shared <= SIMULATED_CARDS[arch].shared_limit
+        binary = launch.compile()
+        assert binary.static_shared_bytes + launch.shared <= SIMULATED_CARDS[arch].shared_limit
+        if "wgmma" in binary.ptx:
+            assert (binary.spilled_bytes, binary.slowdowns) == (0, [])
 
 
 @pytest.mark.gpu
@@ -70,7 +84,8 @@ def test_simulator_agrees_with_the_gpu(ladder, rung):
             for real, simulated in zip(tensors_in(rung.run(*on_gpu)), tensors_in(rung.run(*inputs)), strict=True):
                 compare(simulated, real.cpu().double(), BOUNDS.get(real.dtype, 0.0) / 2)
                 compared += 1
-    assert compared
+    with simulating(arch):
+        assert compared or is_for_another_card(launches_of(ladder, rung)[1], CPU)
 
 
 @every_recipe

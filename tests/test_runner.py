@@ -124,6 +124,17 @@ def test_the_source_hash_covers_borrowed_recipes(folder):
     assert record.source_hash(folder / "93_borrower.py") != before
 
 
+def test_the_source_hash_covers_code_and_not_comments(tmp_path):
+    def hash_of(text):
+        (tmp_path / "recipe.py").write_text(text)
+        return record.source_hash(tmp_path / "recipe.py")
+
+    before = hash_of('"""Old words."""\nn = a // 2\n#pragma unroll\n')
+    assert hash_of('"""New\nwords."""\n\n# why\nn = a // 2\n    // why\n#pragma unroll\n') == before
+    assert hash_of("n = a // 4\n#pragma unroll\n") != before
+    assert hash_of("n = a // 2\n#pragma unroll 4\n") != before
+
+
 @pytest.mark.parametrize(
     ("text", "message"), [('{"version": 2}', "format version 2"), ("[", "not a results file")]
 )

@@ -20,7 +20,8 @@ def main(names: list[str]) -> int:
         link.symlink_to(ROOT / "common")
         paths = [str(file).replace(str(ROOT / "common"), str(link)) for file in files]
         command = [sys.executable, "-m", "mypy", "--explicit-package-bases", *paths]
-        return subprocess.run(command, cwd=ROOT, env={**os.environ, "MYPYPATH": folder}).returncode
+        roots = os.pathsep.join([folder, str(ROOT / "tools")])
+        return subprocess.run(command, cwd=ROOT, env={**os.environ, "MYPYPATH": roots}).returncode
 
 
 if __name__ == "__main__":

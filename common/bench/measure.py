@@ -1,7 +1,7 @@
 """Takes one case of one ladder through verification, and then through the clock or the simulator's counters."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -10,7 +10,6 @@ import torch
 
 from .. import simulator
 from ..compiler import CompileError
-from ..kernel import precompile
 from .ladder import Case, Ladder, Peer, Rung, Unsupported
 from .results import Row, Table
 from .timing import Call, Race, bytes_in, extra_memory, input_sets_needed
@@ -23,15 +22,22 @@ COUNTS = ("global_read", "global_written", "sectors_per_request", "bank_conflict
 WORST_LINES = 4
 
 
+def calls_of(ladder: Ladder, rungs: Sequence[Rung], cases: Sequence[Case], device: torch.device) -> Iterator[Call]:
+    """Each rung on each case, with one case's inputs in memory at a time."""
+    for case in cases:
+        inputs = ladder.draw(case, device)
+        yield from (partial(rung.run, *inputs) for rung in rungs)
+
+
 def check(ladder: Ladder, rungs: Sequence[Rung], case: Case, device: torch.device) -> Table:
     inputs = ladder.draw(case, device)
-    judge = _prepare(ladder, rungs, inputs)
+    judge = ladder.verifier(*inputs)
     return Table(ladder.name, repr(case), [_verified(rung, inputs, judge) for rung in rungs], kind="checked")
 
 
 def count(ladder: Ladder, rungs: Sequence[Rung], case: Case) -> Table:
     inputs = ladder.draw(case, torch.device("cpu"))
-    judge = _prepare(ladder, rungs, inputs)
+    judge = ladder.verifier(*inputs)
     rows = []
     for rung in rungs:
         with simulator.counting() as counts:
@@ -47,7 +53,7 @@ def time(ladder: Ladder, rungs: Sequence[Rung], peers: Sequence[Peer], case: Cas
     inputs = ladder.draw(case, device)
     needed = input_sets_needed(bytes_in(inputs), device)
     sets = [inputs, *(ladder.draw(case, device, seed) for seed in range(1, min(needed, MAX_INPUT_SETS)))]
-    judge = _prepare(ladder, rungs, inputs)
+    judge = ladder.verifier(*inputs)
     entries: list[tuple[Row, list[Call]]] = [
         (_verified(rung, inputs, judge), [partial(rung.run, *one) for one in sets]) for rung in rungs
     ]
@@ -70,11 +76,6 @@ def time(ladder: Ladder, rungs: Sequence[Rung], peers: Sequence[Peer], case: Cas
         )
     label = repr(case) + (" (so small that the inputs stay in L2)" if needed > MAX_INPUT_SETS else "")
     return Table(ladder.name, label, [row for row, _ in entries], work.unit)
-
-
-def _prepare(ladder: Ladder, rungs: Sequence[Rung], inputs: tuple[Any, ...]) -> Judge:
-    precompile(partial(rung.run, *inputs) for rung in rungs)
-    return ladder.verifier(*inputs)
 
 
 def _verified(rung: Rung, inputs: tuple[Any, ...], judge: Judge) -> Row:

@@ -15,23 +15,38 @@ import torch
 from ..cards import card_of
 from ..compiler import nvrtc_version
 from ..environment import load_cupy
+from ..kernel import HEADERS
 from ..loader import find_recipe
 from .results import Finding, RecipeResult, Row, Table
 
 FORMAT_VERSION = 1
-HEADERS = Path(__file__).resolve().parents[1] / "cuda"
+PACKAGE = Path(__file__).resolve().parents[1]
 
 Entry = dict[str, Any]
 
 
 def source_hash(recipe: Path) -> str:
-    """Covers the recipe, the recipes it borrows from and the CUDA headers: all that decides a figure of ours."""
-    files = [recipe]
+    """Covers the code of the recipe, of the recipes that it borrows from, and of the CUDA headers they use."""
+    files = [recipe, *(PACKAGE / "cuda" / name for name in HEADERS)]
     for file in files:
-        borrowed = map(find_recipe, re.findall(r'load_recipe\("(\w+)"\)', file.read_text("utf-8")))
-        files += [path for path in dict.fromkeys(borrowed) if path not in files]
-    text = "".join(file.read_text("utf-8") for file in [*files, *sorted(HEADERS.glob("*.cuh"))])
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+        files += [path for path in _borrowed_by(_code_of(file)) if path not in files]
+    return hashlib.sha256("".join(map(_code_of, files)).encode()).hexdigest()[:16]
+
+
+def _code_of(file: Path) -> str:
+    """Without the opening docstring, blank lines and lines of comment: rewording those outdates no figure."""
+    text = re.sub(r'\A""".*?"""', "", file.read_text("utf-8"), flags=re.DOTALL)
+    comment = r"//.*|#( .*)?" if file.suffix == ".py" else r"//.*"
+    return "\n".join(line for line in text.splitlines() if not re.fullmatch(f"{comment}|", line.strip()))
+
+
+def _borrowed_by(code: str) -> list[Path]:
+    files = [find_recipe(name) for name in re.findall(r'load_recipe\("(\w+)"\)', code)]
+    if re.search(r"^from kernel_cookbook.*\bdispatch\b", code, re.MULTILINE):
+        files.append(PACKAGE / "dispatch.py")
+    if re.search(r"\bHOPPER\b", code):
+        files.append(PACKAGE / "cuda" / "hopper.cuh")
+    return list(dict.fromkeys(files))
 
 
 def make_entry(recipe: Path, result: RecipeResult, device: torch.device, full: bool) -> Entry:

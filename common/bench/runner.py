@@ -12,10 +12,10 @@ from rich.console import Console
 from .. import simulator
 from ..cards import simulating
 from ..compiler import CompileError
-from ..kernel import planning
+from ..kernel import planning, precompile
 from . import display, measure, record
 from .flags import adjust, device_for, make_parser, select
-from .ladder import Ladder, Recipe, Rung, Session, Study, Unsupported
+from .ladder import Case, Ladder, Recipe, Rung, Session, Study, Unsupported
 from .results import RecipeResult, Table
 from .verify import Mismatch
 
@@ -61,6 +61,12 @@ def _run(recipe: Recipe, path: Path, title: str, session: Session, console: Cons
     console.print(title, style="bold")
     console.print(describe(session))
     result = RecipeResult()
+    precompile(
+        call
+        for ladder, rungs in selected
+        for cases in _cases(ladder, session)
+        for call in measure.calls_of(ladder, rungs, cases, session.device)
+    )
     for ladder, rungs in selected:
         _climb(ladder, rungs, session, console, result)
     if not (selected and (flags.rung or flags.shape)):
@@ -71,17 +77,23 @@ def _run(recipe: Recipe, path: Path, title: str, session: Session, console: Cons
     return 1 if result.failures() else 0
 
 
-def _climb(ladder: Ladder, rungs: list[Rung], session: Session, console: Console, result: RecipeResult) -> None:
+def _cases(ladder: Ladder, session: Session) -> tuple[list[Case], list[Case]]:
+    """Those that are only verified, and those that are also timed or counted."""
     flags = session.flags
-    if flags.check or not flags.shape:
-        checks = [measure.check(ladder, rungs, case, session.device) for case in adjust(ladder.checks, flags)]
+    measured = ladder.counted if session.simulated else ladder.full if flags.full else ladder.timed
+    return (
+        adjust(ladder.checks, flags) if flags.check or not flags.shape else [],
+        [] if flags.check else adjust(measured, flags),
+    )
+
+
+def _climb(ladder: Ladder, rungs: list[Rung], session: Session, console: Console, result: RecipeResult) -> None:
+    flags, (checked, measured) = session.flags, _cases(ladder, session)
+    if checks := [measure.check(ladder, rungs, case, session.device) for case in checked]:
         display.show_checks(console, checks)
         result.tables += checks
-    if flags.check:
-        return
     peers = [peer for peer in ladder.peers if flags.compile or flags.full or not peer.compiled]
-    cases = ladder.counted if session.simulated else ladder.full if flags.full else ladder.timed
-    for case in adjust(cases, flags):
+    for case in measured:
         if session.simulated:
             table = measure.count(ladder, rungs, case)
         else:

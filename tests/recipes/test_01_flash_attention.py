@@ -1,6 +1,5 @@
 import math
 
-import kernel_cookbook as kc
 from kernel_cookbook.bench import Unsupported, compare
 from kernel_cookbook.bench.verify import run_guarded
 from kernel_cookbook.cards import simulating
@@ -25,7 +24,9 @@ def qkv(device, dtype, B=1, H=1, Nq=33, Nk=33, d=64, Hkv=None):
 
 
 def check(q, k, v, causal=False, scale=None, kv_start=None, kv_end=None):
-    out = run_guarded(kc.flash_attention, q, k, v, causal=causal, scale=scale, kv_start=kv_start, kv_end=kv_end)
+    out = run_guarded(
+        recipe.flash_attention, q, k, v, causal=causal, scale=scale, kv_start=kv_start, kv_end=kv_end
+    )
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     assert out.dtype == q.dtype
     compare(out, recipe.reference(recipe.Attention(q, k, v, causal, scale, kv_start, kv_end)))
@@ -52,16 +53,16 @@ def test_causal_work_counts_only_unmasked_scores():
 @both_paths
 def test_sizes_off_the_tile(any_card, dtype):
     q, k, v = qkv(any_card, dtype, Nq=1, Nk=1)
-    assert torch.equal(kc.flash_attention(q, k, v), v)
+    assert torch.equal(recipe.flash_attention(q, k, v), v)
     check(*qkv(any_card, dtype, Nq=31, Nk=31))
-    out = kc.flash_attention(*counting_values(any_card, dtype, 33, 33))
+    out = recipe.flash_attention(*counting_values(any_card, dtype, 33, 33))
     torch.testing.assert_close(out, torch.full_like(out, 16))
 
 
 @both_paths
 @pytest.mark.parametrize(("Nq", "Nk", "expected"), [(1, 4, [1.5]), (2, 5, [1.5, 2.0]), (4, 2, [0, 0, 0, 0.5])])
 def test_causal_aligns_the_last_query_with_the_last_key(device, dtype, Nq, Nk, expected):
-    out = kc.flash_attention(*counting_values(device, dtype, Nq, Nk), causal=True)
+    out = recipe.flash_attention(*counting_values(device, dtype, Nq, Nk), causal=True)
     assert out[0, 0, :, 0].tolist() == pytest.approx(expected)
 
 
@@ -100,9 +101,9 @@ def test_nothing_to_do(device, dtype):
     for sizes in ({"B": 0}, {"H": 0}, {"Nq": 0}):
         q, k, v = qkv(device, dtype, **sizes)
         with planning() as launches:
-            assert kc.flash_attention(q, k, v).shape == q.shape
+            assert recipe.flash_attention(q, k, v).shape == q.shape
         assert launches == []
-    out, lse = run_guarded(kc.flash_attention, *qkv(device, dtype, Nk=0), return_lse=True)
+    out, lse = run_guarded(recipe.flash_attention, *qkv(device, dtype, Nk=0), return_lse=True)
     assert not out.any()
     assert (lse == -math.inf).all()
 
@@ -141,7 +142,7 @@ def test_bf16_on_a_t4_takes_the_plain_rung():
     tensors = qkv("cpu", torch.bfloat16)
     for arch, kernel in (("sm_75", "flash_2"), ("sm_80", "flash_mma")):
         with simulating(arch), planning() as launches:
-            kc.flash_attention(*tensors)
+            recipe.flash_attention(*tensors)
         assert [launch.variant.name for launch in launches] == [kernel]
     with simulating("sm_75"), pytest.raises(Unsupported, match="no tensor cores"):
         recipe.flash_mma(recipe.Attention(*tensors, False, 1.0))
@@ -166,14 +167,14 @@ def test_bf16_on_a_t4_takes_the_plain_rung():
 )
 def test_bad_input_is_named(change, error, message):
     with pytest.raises(error, match=message):
-        kc.flash_attention(**{**dict.fromkeys("qkv", torch.zeros(1, 2, 4, 8)), **change})
+        recipe.flash_attention(**{**dict.fromkeys("qkv", torch.zeros(1, 2, 4, 8)), **change})
 
 
 @pytest.mark.gpu
 def test_mixed_devices_are_named():
     q, k, v = qkv("cuda", torch.float16)
     with pytest.raises(ValueError, match="k is on cpu and q on cuda"):
-        kc.flash_attention(q, k.cpu(), v)
+        recipe.flash_attention(q, k.cpu(), v)
 
 
 @pytest.mark.gpu
@@ -181,7 +182,7 @@ def test_mixed_devices_are_named():
 def test_graph_replay_follows_new_inputs_and_lengths(dtype):
     q, k, v = qkv("cuda", dtype, Nq=200, Nk=200)
     end = torch.tensor([200], dtype=torch.int32, device="cuda")
-    replay = captured(lambda: kc.flash_attention(q, k, v, kv_end=end))
+    replay = captured(lambda: recipe.flash_attention(q, k, v, kv_end=end))
     v.normal_()
     end.fill_(77)
     compare(replay(), recipe.reference(recipe.Attention(q, k, v, False, 0.125, None, end)))
@@ -192,7 +193,7 @@ def test_graph_replay_follows_new_inputs_and_lengths(dtype):
 @pytest.mark.parametrize(("B", "H"), [(65536, 1), (1, 65536)])
 def test_more_sequences_or_heads_than_a_grid_has_rows(dtype, B, H):
     q, k, v = qkv("cuda", dtype, B=B, H=H, Nq=2, Nk=3, d=8)
-    compare(kc.flash_attention(q, k, v), (q.double() @ k.double().mT * 8**-0.5).softmax(-1) @ v.double())
+    compare(recipe.flash_attention(q, k, v), (q.double() @ k.double().mT * 8**-0.5).softmax(-1) @ v.double())
 
 
 @pytest.mark.gpu
@@ -201,4 +202,6 @@ def test_past_two_to_the_31_elements(d):
     require_gpu_memory(12)
     x = torch.randn(2**18 + 1, 1, 64, d, dtype=torch.float16, device="cuda")
     last = x[-2:]
-    compare(kc.flash_attention(x, x, x)[-2:], recipe.reference(recipe.Attention(last, last, last, False, d**-0.5)))
+    compare(
+        recipe.flash_attention(x, x, x)[-2:], recipe.reference(recipe.Attention(last, last, last, False, d**-0.5))
+    )

@@ -58,8 +58,9 @@ def test_ones_off_the_tile(hopper, rung):
 )
 def test_any_shape_stride_and_dtype(hopper, dtype, M, N, K, transposed, bias, fp32_out):
     g = problem(hopper, M, N, K, dtype, transposed=transposed, bias=bias)
-    g = g._replace(a=as_view(g.a, "sliced"), b=as_view(g.b, "sliced"), out_dtype=torch.float32 if fp32_out else dtype)
-    compare(run_guarded(recipe.specialised, g), recipe.reference(g))
+    out_dtype = torch.float32 if fp32_out else dtype
+    g = g._replace(a=as_view(g.a, "sliced"), b=as_view(g.b, "sliced"), out_dtype=out_dtype)
+    compare(run_guarded(recipe.fitted, g), recipe.reference(g))
 
 
 @pytest.mark.parametrize("size", [1.0, 1e12])
@@ -88,17 +89,17 @@ def test_a_new_m_compiles_nothing_new():
     b = torch.empty(4096, 64, dtype=torch.float16)
     with planning() as launches:
         for M in range(17, 3000, 37):
-            recipe.specialised(recipe.Gemm(b[:M], b, True, None, b.dtype))
+            recipe.fitted(recipe.Gemm(b[:M], b, True, None, b.dtype))
     assert len({launch.variant for launch in launches}) <= len(recipe.TILES)
 
 
 def test_what_tma_cannot_take_is_refused_with_the_reason():
     g = problem(CPU, 32, 32, 32)
     with simulating("sm_120"), pytest.raises(Unsupported, match=r"compute capability 9\.0"):
-        recipe.specialised(g)
+        recipe.fitted(g)
     for a in (as_view(g.a, "odd start"), g.a[:1].expand(32, 32), g.a[:0]):
         with pytest.raises(Unsupported, match="16-byte"):
-            recipe.specialised(g._replace(a=a))
+            recipe.fitted(g._replace(a=a))
 
 
 @pytest.mark.gpu
@@ -107,7 +108,7 @@ def test_descriptors_are_cached_and_graphs_follow_their_inputs():
         pytest.skip("needs an H100")
     g = problem("cuda", 3000, 2000, 1000, bias=True)
     assert kernel.TensorMap(g.a, (64, 64)).encode() is kernel.TensorMap(g.a[:], (64, 64)).encode()
-    replay = captured(lambda: recipe.specialised(g))
+    replay = captured(lambda: recipe.fitted(g))
     g.a.normal_()
     compare(replay(), recipe.reference(g))
 

@@ -1,0 +1,117 @@
+"""Turns the published results into the Markdown tables of the README and docs/benchmarks.md."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from kernel_cookbook.bench import record
+from kernel_cookbook.bench.display import format_bytes, format_number, format_time
+from kernel_cookbook.bench.results import Finding, Row, Table
+from kernel_cookbook.loader import recipe_paths
+
+STALE = "†"
+STALE_NOTE = f"{STALE} The code has changed since this was measured."
+
+
+def headlines(document: dict[str, Any]) -> str:
+    """A row for each ladder, over all its shapes: none is picked."""
+    rows, unmeasured = [], []
+    for path in recipe_paths():
+        link = f"[{path.stem}](recipes/{path.name})"
+        if not (entry := document["recipes"].get(path.stem)):
+            unmeasured.append(link)
+            continue
+        link += "" if entry["source_hash"] == record.source_hash(path) else f" {STALE}"
+        for ladder, tables in _ladders(entry).items():
+            if summary := _summary(tables):
+                rows.append([link, ladder, *summary])
+                link = ""
+    parts = [_markdown(["Recipe", "Work", "Best rate", "Fastest peer", "Ours over theirs", "Range"], rows)]
+    parts += [STALE_NOTE] if STALE in parts[0] else []
+    parts += [f"No published figures yet: {', '.join(unmeasured)}."] if unmeasured else []
+    return "\n\n".join(parts)
+
+
+def all_figures(document: dict[str, Any]) -> str:
+    parts = []
+    if ceilings := document["ceilings"]:
+        parts.append(
+            f"Measured ceilings: copy {ceilings['copy_gb_s']:.0f} GB/s, read {ceilings['read_gb_s']:.0f} GB/s,"
+            f" fp16 cuBLAS {ceilings['tensor_tflop_s']:.0f} TFLOP/s."
+        )
+    for path in recipe_paths():
+        if entry := document["recipes"].get(path.stem):
+            parts += [f"### {path.stem}", _provenance(entry)]
+            parts += [] if entry["source_hash"] == record.source_hash(path) else [STALE_NOTE]
+            parts += [_ladder(name, tables) for name, tables in _ladders(entry).items()]
+            parts += map(_finding, record.result_of(entry).findings)
+    return "\n\n".join(parts)
+
+
+def _ladders(entry: record.Entry) -> dict[str, list[Table]]:
+    ladders: dict[str, list[Table]] = {}
+    for table in record.result_of(entry).tables:
+        if table.fastest("rung"):
+            ladders.setdefault(table.ladder, []).append(table)
+    return ladders
+
+
+def _summary(tables: Sequence[Table]) -> list[str]:
+    """Empty if no peer does the same work."""
+    races = [(table, ours, peer) for table in tables for ours, peer in [_leaders(table)] if ours and peer]
+    if not races:
+        return []
+    ratios = [table.ratio(ours) or 0 for table, ours, _ in races]
+    unit = statistics.mode(table.unit for table, _, _ in races)
+    rate = max(ours.rate or 0 for table, ours, _ in races if table.unit == unit)
+    return [
+        f"{format_number(rate)} {unit}",
+        ", ".join(dict.fromkeys(peer.name for _, _, peer in races)),
+        f"**{statistics.geometric_mean(ratios):.2f}x**",
+        f"{min(ratios):.2f} to {max(ratios):.2f} in {len(ratios)} cases" if len(ratios) > 1 else "one case",
+    ]
+
+
+def _leaders(table: Table) -> tuple[Row | None, Row | None]:
+    return table.fastest("rung"), table.fastest("peer")
+
+
+def _provenance(entry: record.Entry) -> str:
+    versions = ", ".join(f"{name} {entry['versions'][name]}" for name in ("torch", "cupy", "nvrtc"))
+    commit = f", commit {entry['commit']}" if entry["commit"] else ""
+    return f"{entry['gpu']}, {entry['date']}{commit}; {versions}."
+
+
+def _ladder(name: str, tables: Sequence[Table]) -> str:
+    """A row for each case, and a column for each rung and peer that was timed in any."""
+    timed = [row for table in tables for row in table.rows if row.microseconds]
+    columns = list(dict.fromkeys(_heading(row) for row in sorted(timed, key=lambda row: row.role != "rung")))
+    rows = []
+    for table in tables:
+        ours, peer = _leaders(table)
+        assert ours
+        cells = {_heading(row): _time(row, best=row is ours) for row in table.rows if row.microseconds}
+        rate = f"{format_number(ours.rate)} {table.unit}" if ours.rate else ""
+        ratio = f"**{table.ratio(ours):.2f}x**" if peer else ""
+        rows.append([table.case, *(cells.get(column, "") for column in columns), rate, ratio])
+    return _markdown([name, *columns, "best rate", "ratio"], rows)
+
+
+def _heading(row: Row) -> str:
+    return {"rung": row.name, "peer": f"*{row.name}*", "yardstick": f"(*{row.name}*)"}[row.role]
+
+
+def _time(row: Row, best: bool) -> str:
+    time = format_time(row.microseconds or 0)
+    memory = f" (+{format_bytes(row.extra_bytes)})" if row.extra_bytes and row.extra_bytes >= 100e6 else ""
+    return (f"**{time}**" if best else time) + memory
+
+
+def _finding(finding: Finding) -> str:
+    table = _markdown(finding.columns, ([*map(format_number, row)] for row in finding.rows))
+    return "\n\n".join(filter(None, [f"{finding.title}:", table, finding.note]))
+
+
+def _markdown(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [columns, ["---"] * len(columns), *rows]
+    return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines)

@@ -1,0 +1,72 @@
+"""Merges runs into docs/results/results.json, recipe by recipe, and rewrites the figures in the docs from it.
+
+With no file, it only rewrites the figures, and so marks those whose recipe has changed.
+"""
+
+import argparse
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from kernel_cookbook.bench import record
+from kernel_cookbook.loader import find_recipe
+
+import figures
+
+ROOT = Path(__file__).resolve().parents[1]
+RESULTS = Path("docs/results/results.json")
+PAGES = {Path("README.md"): figures.headlines, Path("docs/benchmarks.md"): figures.all_figures}
+BEGIN, END = "<!-- written by tools/publish.py -->", "<!-- end -->"
+
+
+def published(root: Path) -> dict[str, Any]:
+    return record.read_results(root / RESULTS) if (root / RESULTS).exists() else {"ceilings": None, "recipes": {}}
+
+
+def why_not_publish(name: str, entry: record.Entry) -> str | None:
+    result = record.result_of(entry)
+    if entry["simulated"] or not entry["full"] or not any(table.fastest("rung") for table in result.tables):
+        return "it was not timed on a GPU with --full"
+    if failures := result.failures():
+        return f"it failed: {failures[0]}"
+    if entry["source_hash"] != record.source_hash(find_recipe(name)):
+        return "its code has changed since the run"
+    return None
+
+
+def pages_for(document: dict[str, Any], root: Path) -> dict[Path, str]:
+    """Each page, with new figures between its two markers."""
+    pages = {}
+    for page, render in PAGES.items():
+        text = (root / page).read_text("utf-8")
+        if not (old := re.search(f"{BEGIN}.*?{END}", text, re.DOTALL)):
+            raise ValueError(f"{page} has lost the lines {BEGIN} and {END}")
+        pages[root / page] = text.replace(old[0], f"{BEGIN}\n{render(document)}\n{END}")
+    return pages
+
+
+def publish(runs: Sequence[Path], root: Path) -> None:
+    """Writes nothing unless every recipe of every run can be published."""
+    document = published(root)
+    for path in runs:
+        run = record.read_results(path)
+        for name, entry in run["recipes"].items():
+            if reason := why_not_publish(name, entry):
+                raise ValueError(f"{path}: {name} cannot be published, as {reason}")
+        document["recipes"] |= run["recipes"]
+        document["ceilings"] = run["ceilings"] or document["ceilings"]
+    pages = pages_for(document, root)
+    record.write_results(root / RESULTS, document["recipes"], document["ceilings"])
+    for page, text in pages.items():
+        page.write_text(text, "utf-8")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="*", type=Path, help="results files, as from `make run-all ARGS=--full`")
+    try:
+        publish(parser.parse_args().runs, ROOT)
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")
