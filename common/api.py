@@ -189,7 +189,9 @@ def from_pretrained(
     name: str | os.PathLike[str], precision: str = "fp16", *, device: str | torch.device | None = None
 ) -> Model:
     """Loads GPT-2 from a hub name or a folder, as "fp32", "fp16", "bf16" or "int8"; on the GPU if there is one."""
-    return load_recipe("08").from_pretrained(name, precision, device=device)
+    model = load_recipe("08").from_pretrained(name, precision, device=device)
+    model.batch_with(lambda engine: load_recipe("15").Server(engine.model))
+    return model
 
 
 def __getattr__(name: str) -> Any:

@@ -3,7 +3,7 @@
 import functools
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Integral
 from typing import Any, overload
@@ -17,6 +17,7 @@ from ..workload import admit
 from .checkpoint import Checkpoint
 from .generation import Engine, Sampling, batches
 from .progress import working
+from .requests import Request, Serve
 from .tokenizer import Tokenizer
 
 Ids = Sequence[int] | Tensor | np.ndarray
@@ -33,11 +34,16 @@ class Model:
             checkpoint.special_tokens(key, self.vocabulary) if checkpoint else ()
             for key in ("bos_token_id", "eos_token_id")
         )
+        self._serve: Serve | None = None
         self._lock = threading.Lock()
         self._owner: object = None  # the generation whose sequence the engine holds
         self._last_use = torch.cuda.Event() if self.device.type == "cuda" else None
         if self._last_use:
             self._last_use.record(torch.cuda.current_stream(self.device))
+
+    def batch_with(self, make_server: Callable[[Any], Serve]) -> None:
+        """From now on make_server(engine) answers lists of prompts. Without it they take turns on the engine."""
+        self._serve = make_server(self._engine)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -79,7 +85,8 @@ class Model:
     ) -> str | list[str]:
         """The text that follows the prompt, or each of a list of prompts. Temperature 0 is greedy.
 
-        It ends after max_tokens, before an end token, or with a warning where the context is full.
+        It ends after max_tokens, before an end token, or with a warning where the context is full. The prompts
+        of a list run together, and each draws as it would alone.
         """
         prompts = prompt if isinstance(prompt, list | tuple) else [prompt]
         runs = self._runs(list(map(self._encode, prompts)), max_tokens, temperature, top_k, top_p, seed)
@@ -147,7 +154,7 @@ class Model:
         top_p: float,
         seed: int | None,
     ) -> list[Iterator[int]]:
-        """Checks everything, and gives each prompt's new tokens. No work starts until they are read."""
+        """Checks everything, and gives each prompt's new tokens. For one, no work starts until they are read."""
         max_tokens = _check_integer("max_tokens", max_tokens, 0)
         temperature, top_p = check_number("temperature", temperature), check_number("top_p", top_p)
         if not 0 <= temperature <= torch.finfo(torch.float32).max:
@@ -162,30 +169,44 @@ class Model:
             raise ValueError("the prompt is empty, and the model has no bos_token_id to start from")
         prompts = [ids or [self._start_tokens[0]] for ids in prompts]
         tokens = sum(min(len(ids) + max_tokens, self.context) - 1 for ids in prompts) if max_tokens else 0
-        admit("generation", self.device, multiply_adds=tokens * self._engine.multiply_adds_a_token)
-        return [
-            self._tokens(
-                ids, max_tokens, Sampling(temperature, top_k, top_p, _fresh_seed() if seed is None else seed)
+        multiply_adds = tokens * self._engine.multiply_adds_a_token
+        admit("generation", self.device, multiply_adds=multiply_adds)
+        requests = [
+            Request(
+                ids,
+                min(max_tokens, self.context - len(ids)),
+                Sampling(temperature, top_k, top_p, _fresh_seed() if seed is None else seed),
             )
             for ids in prompts
         ]
+        if self._serve is None or len(requests) < 2:
+            return [self._tokens(request, max_tokens) for request in requests]
+        with self._turn(None), working(f"{len(requests)} prompts", self.device, multiply_adds):
+            answers = self._serve(requests, self._end_tokens)
+        for request, answer in zip(requests, answers):
+            if len(answer) == request.max_tokens:
+                self._warn_if_cut_short(request, max_tokens)
+        return list(map(iter, answers))
 
-    def _tokens(self, prompt: list[int], max_tokens: int, sampling: Sampling) -> Iterator[int]:
-        ids, end = list(prompt), min(len(prompt) + max_tokens, self.context)
+    def _tokens(self, request: Request, max_tokens: int) -> Iterator[int]:
+        ids, end = list(request.prompt), len(request.prompt) + request.max_tokens
         me = object()
         while len(ids) < end:
             with self._turn(me) as is_new_owner:
                 if is_new_owner:  # at the start, or after another call has used the engine: prefill what we have
-                    source = batches(self._engine, list(ids), end - len(ids), sampling)
+                    source = batches(self._engine, list(ids), end - len(ids), request.sampling)
                 batch = next(source)
             for token in batch:
                 if token in self._end_tokens:
                     return
                 ids.append(token)
                 yield token
-        if (made := end - len(prompt)) < max_tokens:
+        self._warn_if_cut_short(request, max_tokens)
+
+    def _warn_if_cut_short(self, request: Request, max_tokens: int) -> None:
+        if (made := request.max_tokens) < max_tokens:
             message = f"stopped after {made} of {max_tokens} new tokens: the context holds {self.context}"
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(message, stacklevel=4)
 
     @contextmanager
     def _turn(self, owner: object) -> Iterator[bool]:
