@@ -46,12 +46,15 @@ from typing import Any, NamedTuple
 
 from kernel_cookbook import dispatch
 from kernel_cookbook.bench import Rung, Unsupported, main
+from kernel_cookbook.cards import card_of
+from kernel_cookbook.gpu import EARLY_LAUNCH_ARCH
 from kernel_cookbook.inputs import ceil_div
-from kernel_cookbook.kernel import Kernel, Snippet, is_planning
+from kernel_cookbook.kernel import Kernel, Snippet
 from kernel_cookbook.loader import load_recipe
 from kernel_cookbook.memory import empty
 from kernel_cookbook.models import PRECISIONS, Model, Sampling, gpt2, loading
 from kernel_cookbook.models.checkpoint import Checkpoint
+from kernel_cookbook.models.graphs import Graphs
 from kernel_cookbook.models.studies import ModelRecipe
 
 import torch
@@ -293,19 +296,22 @@ struct Input {
     uses=[SPANS],
 )
 
-RESULT = Snippet(r"""
+ACTIVATION = Snippet(r"""
+// The tanh form, rewritten as y * sigmoid(2 u). Where exp overflows, the quotient is a correct 0.
+__device__ float gelu(float y) {
+    float u = 0.7978845608f * (y + 0.044715f * y * y * y);
+    return __fdividef(y, 1.0f + fast_exp2(-2.0f * LOG2_E * u));
+}
+""")
+
+RESULT = Snippet(
+    r"""
 enum { STORE, APPEND, GELU, ADD };
 
 struct Sizes {
     int N;           // outputs of the layer
     int d, context;  // of the cache, for APPEND
 };
-
-// The tanh form, rewritten as y * sigmoid(2 u). Where exp overflows, the quotient is a correct 0.
-__device__ float gelu(float y) {
-    float u = 0.7978845608f * (y + 0.044715f * y * y * y);
-    return y / (1.0f + expf(-2.0f * u));
-}
 
 // Output n of token t. All that it needs from memory is loaded first, so that `finish` waits for nothing.
 struct Result {
@@ -342,7 +348,9 @@ struct Result {
         }
     }
 };
-""")
+""",
+    uses=[ACTIVATION],
+)
 
 
 def row_threads(K: int) -> int:
@@ -368,13 +376,13 @@ def result(layer: Layer, out: Tensor, slot: Slot | None) -> tuple[tuple[object, 
 #      row n      [ 8        | 8        | 8        | ...   ->  sum over the threads  ->  out[n]
 #      row n + 1  [ 8        | 8        | 8        | ...   ->  sum over the threads  ->  out[n + 1]
 
-MATVEC = Kernel(
-    r"""
-// Sums ROWS values over a warp, and gives lane l that of row l % ROWS. At each step a lane keeps half of its rows
-// and hands the others to its partner, so this takes about ROWS shuffles where warp_sum would take 5 ROWS.
-__device__ float warp_sum_rows(float (&sum)[ROWS]) {
+ROW_SUMS = Snippet(r"""
+// Sums N values over a warp, and gives lane l that of row l % N. At each step a lane keeps half of its rows
+// and hands the others to its partner, so this takes about N shuffles where warp_sum would take 5 N.
+template <int N>
+__device__ float warp_sum_rows(float (&sum)[N]) {
 #pragma unroll
-    for (int kept = ROWS / 2; kept > 0; kept /= 2) {
+    for (int kept = N / 2; kept > 0; kept /= 2) {
         bool upper = lane_id() & kept;
 #pragma unroll
         for (int r = 0; r < kept; r++) {
@@ -384,12 +392,15 @@ __device__ float warp_sum_rows(float (&sum)[ROWS]) {
         }
     }
 #pragma unroll
-    for (int distance = ROWS; distance < WARP_SIZE; distance *= 2) {
+    for (int distance = N; distance < WARP_SIZE; distance *= 2) {
         sum[0] += __shfl_xor_sync(ALL_LANES, sum[0], distance);
     }
     return sum[0];
 }
+""")
 
+MATVEC = Kernel(
+    r"""
 extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE)
 matvec(const W* weight, const float* input, const float* gamma, const float* beta, float eps,
        const float* scales, const float* biases, Out* out, T* cache, const i64* position, Sizes s) {
@@ -441,7 +452,7 @@ matvec(const W* weight, const float* input, const float* gamma, const float* bet
     }
 }
 """,
-    uses=[INPUT_ROW, RESULT],
+    uses=[INPUT_ROW, RESULT, ROW_SUMS],
 )
 
 LAYER_NORM = Kernel(
@@ -498,12 +509,12 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE)
 attend(const float* queries, const T* cache, const i64* position, float* out, int context, float scale) {
     __shared__ float m_of[WARPS], l_of[WARPS], O_of[WARPS][D];
     let_later_kernels_start();
-    wait_for_earlier_kernels();
     int length = *position + 1;
     bool has_span = threadIdx.x % LANES * SPAN < D;
     int column = has_span ? threadIdx.x % LANES * SPAN : 0;
     const T* keys = cache + i64(blockIdx.x) * context * D + column;
     const T* values = keys + i64(gridDim.x) * context * D;
+    wait_for_earlier_kernels();
     auto q = Span<float>::load(queries + blockIdx.x * D + column);
 
     float m = -INFINITY;
@@ -556,7 +567,7 @@ attend(const float* queries, const T* cache, const i64* position, float* out, in
             total += weight * l_of[warp];
             weighted += weight * O_of[warp][threadIdx.x];
         }
-        out[blockIdx.x * D + threadIdx.x] = weighted / total;
+        out[blockIdx.x * D + threadIdx.x] = __fdividef(weighted, total);
     }
 }
 """,
@@ -564,9 +575,16 @@ attend(const float* queries, const T* cache, const i64* position, float* out, in
 )
 
 
+ATTEND_WARPS = 32
+
+
+def rows_a_block(N: int, K: int) -> int:
+    return 8 if N > 2048 >= K else 4  # fewer where blocks would be too few, or too large, to fill the SMs
+
+
 def matvec(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None, early: bool = False) -> None:
     N, K = layer.weight.shape
-    rows = 8 if N > 2048 >= K else 4  # fewer where blocks would be too few, or too large, to fill the SMs
+    rows = rows_a_block(N, K)
     arguments, defines = result(layer, out, slot)
     MATVEC(
         ceil_div(N, rows),
@@ -599,7 +617,8 @@ def attend(q: Tensor, slot: Slot, scale: float, early: bool = False) -> Tensor:
     _, heads, context, d = slot.cache.shape
     out = empty(q.shape, torch.float32, q.device)
     arguments = (q, slot.cache, slot.position, out, context, scale)
-    ATTEND(heads, 1024, arguments, early=early, T=slot.cache.dtype, D=d, LANES=power_of_two_from(d // SPAN), WARPS=32)
+    lanes, warps = power_of_two_from(d // SPAN), ATTEND_WARPS
+    ATTEND(heads, 32 * warps, arguments, early=early, T=slot.cache.dtype, D=d, LANES=lanes, WARPS=warps)
     return out
 
 
@@ -607,9 +626,9 @@ def power_of_two_from(n: int) -> int:
     return 1 << (n - 1).bit_length()
 
 
-def separate(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None) -> None:
+def separate(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None, early: bool = False) -> None:
     products = empty((1, len(layer.weight)), torch.float32, x.device)
-    matvec(Layer(layer.weight), layer_norm(layer, x, torch.float32), products)
+    matvec(Layer(layer.weight), layer_norm(layer, x, torch.float32), products, early=early)
     epilogue(layer, products, out, slot)
 
 
@@ -693,34 +712,22 @@ extern "C" __global__ void advance(const i64* token, i64* position, i64* ids, co
 """)
 
 
-class Graphs:
-    """Runs work by name: launch by launch the first time, which also compiles it, and from then on as a graph."""
+# ---- Rung 4: overlap ----------------------------------------------------------------------------------------
+# In rung 3 a kernel starts once the last has ended, and only then asks for its weights: memory idles most of the
+# time. But weights depend on nothing. From compute capability 9.0 on, a kernel can be launched `early`:
+#
+#      rung 3     [start, weights, x, sum][start, weights, x, sum][start, weights, x, sum]
+#      rung 4     [start, weights, x, sum]
+#                     [start, weights ... |x, sum]                 | is wait_for_earlier_kernels
+#                         [start, weights ........|x, sum]
+#
+# A step's first kernel is not early, so the position, which only the step's last kernel writes, needs no wait.
 
-    KEPT = 16
 
-    def __init__(self, device: torch.device) -> None:
-        if device.type != "cuda":
-            raise Unsupported("CUDA graphs need a GPU; the kernels are those of the fused rung")
-        self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
-        self._stream = torch.cuda.Stream(device)
-        self._pool = torch.cuda.graph_pool_handle()  # of temporaries, shared: no two graphs run at once
-
-    def run(self, name: Hashable, work: Callable[[], object]) -> None:
-        if name in self._graphs:
-            return self._graphs[name].replay()
-        work()
-        if is_planning():
-            return
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._stream):
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
-                work()  # recorded, not run
-            finally:
-                graph.capture_end()
-        self._graphs[name] = graph
-        if len(self._graphs) > self.KEPT:
-            del self._graphs[next(iter(self._graphs))]
+def overlapped(model: Packed) -> "Engine":
+    if card_of(model.tokens.device).arch < EARLY_LAUNCH_ARCH:
+        raise Unsupported("programmatic dependent launch needs compute capability 9.0")
+    return Engine(model, graphs=True, early=True)
 
 
 # ---- The engine: one sequence's state, and the step -------------------------------------------------------
@@ -729,11 +736,12 @@ class Graphs:
 class Engine:
     """What the generation loop drives: see `Engine` in common/models/generation.py. The ids must be in range."""
 
-    def __init__(self, model: Packed, apply: Callable[..., None] = fused, graphs: bool = False, early: bool = False) -> None:
+    def __init__(
+        self, model: Packed, apply: Callable[..., None] = fused, graphs: bool = False, early: bool = False
+    ) -> None:
         config, device = model.config, model.tokens.device
         self.model, self.device = model, device
-        self._apply = partial(apply, early=True) if early else apply
-        self._attend = partial(attend, early=early)
+        self._apply, self._early = apply, early
         self.vocabulary, self.context = config.vocabulary, config.context
         self._graphs = Graphs(device) if graphs else None
         self._sampling = Sampling()
@@ -789,37 +797,34 @@ class Engine:
             work()
 
     def _prefill(self, n: int) -> Tensor:
-        model, width = self.model, self.model.config.width
-        x = empty((n, width), torch.float32, self.device)
-        EMBED(n, 256, (self.ids, model.tokens, model.positions, x, width), T=model.tokens.dtype)
-        self._blocks(x, None, batched, attend_batched, self.cache.dtype)
+        model, config, T = self.model, self.model.config, self.cache.dtype
+        x = empty((n, config.width), torch.float32, self.device)
+        q, hidden = (empty((n, size), T, self.device) for size in (config.width, config.hidden))
+        EMBED(n, 256, (self.ids, model.tokens, model.positions, x, config.width), T=T)
+        for i, block in enumerate(model.blocks):
+            slot = Slot(self.cache[i])
+            batched(block.qkv, x, q, slot)
+            batched(block.projection, attend_batched(q, slot, config.attention_scale(i)), x)
+            batched(block.up, x, hidden)
+            batched(block.down, hidden, x)
         return x
 
     def _step(self) -> None:
-        self._blocks(self._x, self._position, self._apply, self._attend, torch.float32)
-        self._apply(self.model.head, self._x, self.step_logits)
+        config, x, apply = self.model.config, self._x, partial(self._apply, early=self._early)
+        q, hidden = (empty((1, size), torch.float32, self.device) for size in (config.width, config.hidden))
+        for i, block in enumerate(self.model.blocks):
+            slot = Slot(self.cache[i], self._position)
+            apply(block.qkv, x, q, slot, early=self._early and i > 0)
+            apply(block.projection, attend(q, slot, config.attention_scale(i), self._early), x)
+            apply(block.up, x, hidden)
+            apply(block.down, hidden, x)
+        apply(self.model.head, x, self.step_logits)
+        self._draw()
+
+    def _draw(self) -> None:
         settings = {**self._sampling._asdict(), "seed": self._seed}
         load_recipe("09").sample(self.step_logits, **settings, offset=self._position, out=self._token)
         self._advance()
-
-    def _blocks(
-        self,
-        x: Tensor,
-        position: Tensor | None,
-        apply: Callable[..., None],
-        attention: Callable[[Tensor, Slot, float], Tensor],
-        dtype: torch.dtype,
-    ) -> None:
-        """The transformer, in place on the residual stream x. `dtype` is that of the activations in between."""
-        config = self.model.config
-        q = empty(x.shape, dtype, self.device)
-        hidden = empty((len(x), config.hidden), dtype, self.device)
-        for i, block in enumerate(self.model.blocks):
-            slot = Slot(self.cache[i], position)
-            apply(block.qkv, x, q, slot)
-            apply(block.projection, attention(q, slot, config.attention_scale(i)), x)
-            apply(block.up, x, hidden)
-            apply(block.down, hidden, x)
 
     def _advance(self) -> None:
         model, width = self.model, self.model.config.width
@@ -852,7 +857,7 @@ def from_pretrained(
     check_sizes(config)
     weights = gpt2.read_weights(checkpoint)
     with loading.making_room(config.parameters, config.cache_elements, precision, device):
-        engine = Engine(pack(weights, precision, device), graphs=device.type == "cuda")
+        engine = Engine(pack(weights, precision, device), graphs=device.type == "cuda", early=True)
     return Model(engine, checkpoint)
 
 
@@ -860,6 +865,7 @@ RUNGS = [
     Rung("separate", "a kernel for each operation", partial(Engine, apply=separate)),
     Rung("fused", "norm and epilogue in the matvec", Engine),
     Rung("graph", "one launch a token", partial(Engine, graphs=True)),
+    Rung("overlap", "weights load before the last kernel ends", overlapped),
 ]
 RECIPE = ModelRecipe(RUNGS, pack, reference, check_sizes, from_pretrained).recipe()
 
