@@ -12,6 +12,7 @@ from . import dispatch
 from .cards import card_of
 from .inputs import check_tensors
 from .loader import load_recipe
+from .quantized_weight import QuantizedWeight
 from .workload import admit
 
 if TYPE_CHECKING:
@@ -132,6 +133,22 @@ def scaled_linear(
     """(x_q [..., K] @ w_q [N, K]^T) * x_scale [...] * w_scale [N] + bias [N], both INT8 or both FP8."""
     _admit("scaled_linear", _size(w_q, 0), x_q=x_q, w_q=w_q)
     return dispatch.scaled_linear(x_q, x_scale, w_q, w_scale, bias, out_dtype)
+
+
+def quantize_weight(weight: Tensor, *, bits: int, group_size: int | None = 128) -> QuantizedWeight:
+    """Rounds weight [N, K] to 8 or 4 bits, with a scale for each `group_size` neighbours in a row (None: the row).
+
+    The last group may be short. A group that holds a NaN or an infinity comes back as NaN. The result has
+    .dequantize() and .to(device). Products are fast if group_size is a multiple of 32.
+    """
+    _admit("quantize_weight", 0, weight=weight)
+    return load_recipe("13").quantize_weight(weight, bits=bits, group_size=group_size)
+
+
+def quantized_linear(x: Tensor, packed: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
+    """linear(x, packed.dequantize(x.dtype), bias). For a few rows of x, the weights are unpacked in registers."""
+    _admit("quantized_linear", packed.shape[0] if isinstance(packed, QuantizedWeight) else 0, x=x)
+    return load_recipe("13").quantized_linear(x, packed, bias)
 
 
 def layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, *, eps: float = 1e-5) -> Tensor:

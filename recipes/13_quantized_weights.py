@@ -16,9 +16,10 @@ from typing import Any, NamedTuple
 from kernel_cookbook import dispatch
 from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Unsupported, Work, close_to, main
 from kernel_cookbook.cards import card_of
-from kernel_cookbook.inputs import ceil_div, check_counts, check_floats, check_shapes, check_tensors, dense
+from kernel_cookbook.inputs import FLOAT_DTYPES, ceil_div, check_counts, check_floats, check_shapes, check_tensors, dense
 from kernel_cookbook.kernel import Kernel, Snippet
 from kernel_cookbook.memory import empty
+from kernel_cookbook.quantized_weight import QuantizedWeight
 
 import torch
 from torch import Tensor
@@ -35,35 +36,6 @@ THREADS = 256
 #      INT4    | 7 | 5 | 3 | 1 | 6 | 4 | 2 | 0 |      leaves them where a pair of 16-bit floats needs them.
 #
 # A row is padded to whole chunks of 16 bytes, with weights of 0.
-
-
-class QuantizedWeight(NamedTuple):
-    """What kc.quantize_weight returns."""
-
-    values: Tensor  # int32 [N, words]
-    scales: Tensor  # fp32 [N, groups]
-    bits: int
-    group_size: int
-    K: int
-    dtype: torch.dtype  # of the weight that it was made from
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.values), self.K
-
-    @property
-    def nbytes(self) -> int:
-        return self.values.nbytes + self.scales.nbytes
-
-    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """The weights as stored, [N, K], rounded to `dtype`: by default that of the original."""
-        return dequantize_into(self, empty(self.shape, dtype or self.dtype, self.values.device))
-
-    def to(self, device: str | int | torch.device) -> "QuantizedWeight":
-        """The same weight on another device."""
-        if isinstance(device, torch.dtype):
-            raise TypeError(f"a quantized weight moves to a device, not to {device}: it serves x of any dtype")
-        return self._replace(values=self.values.to(device), scales=self.scales.to(device))
 
 
 def layout(w: QuantizedWeight) -> tuple[int, ...]:
@@ -271,6 +243,12 @@ def dequantize_into(w: QuantizedWeight, out: Tensor) -> Tensor:
     arguments = (w.values, w.scales, out, layout(w))
     DEQUANTIZE(blocks, THREADS, arguments, T=out.dtype, WIDTH=w.bits, GROUP=w.group_size, WHOLE=whole)
     return out
+
+
+def dequantize(w: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+    if dtype not in FLOAT_DTYPES:
+        raise TypeError(f"dtype must be torch.float32, float16 or bfloat16, not {dtype!r}")
+    return dequantize_into(w, empty(w.shape, dtype, w.device))
 
 
 # ---- What all rungs share -----------------------------------------------------------------------------------
@@ -763,7 +741,7 @@ def pipelined(a: Linear, tiles: int = 2, warps: int = 4, slice: int = 2, stages:
 
 
 def dequantized(a: Linear) -> Tensor:
-    return dispatch.linear(a.x[:, : a.w.K], a.w.dequantize(a.x.dtype), a.bias)
+    return dispatch.linear(a.x[:, : a.w.K], dequantize(a.w, a.x.dtype), a.bias)
 
 
 # ---- The recipe's function ----------------------------------------------------------------------------------
@@ -815,7 +793,7 @@ def work(a: Linear) -> Work:
 
 def cublas(a: Linear) -> Callable[[], Tensor]:
     """The same weights, held in x's dtype."""
-    return partial(torch.nn.functional.linear, a.x[:, : a.w.K], a.w.dequantize(a.x.dtype), a.bias)
+    return partial(torch.nn.functional.linear, a.x[:, : a.w.K], dequantize(a.w, a.x.dtype), a.bias)
 
 
 def torch_int4(a: Linear) -> Callable[[], Tensor]:
