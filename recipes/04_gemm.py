@@ -41,7 +41,7 @@ from typing import NamedTuple
 
 from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Unsupported, Work, close_to, main
 from kernel_cookbook.cards import card_of
-from kernel_cookbook.inputs import ceil_div, check_floats, check_shapes, dense, dense_rows, rows_aligned
+from kernel_cookbook.inputs import as_rows, ceil_div, check_floats, check_shapes, dense, dense_rows, rows_aligned
 from kernel_cookbook.kernel import Define, Kernel, Snippet
 from kernel_cookbook.memory import empty
 
@@ -87,6 +87,12 @@ struct Problem {
 __device__ float bias_at(const T* bias, const Problem& p, int n) {
     return bias && n < p.N ? float(bias[n]) : 0.0f;
 }
+
+// Neighbours that move in one instruction.
+template <class Element, int COUNT>
+struct alignas(COUNT * sizeof(Element)) Run {
+    Element at[COUNT];
+};
 
 // Stores COUNT neighbours in a row of C, if they lie inside it: one element, or an aligned 16-byte vector.
 template <int COUNT>
@@ -187,7 +193,6 @@ shared_tiles(const T* a, const T* b, const T* bias, OUT* c, Problem p) {
             B[y][x] = element_or_zero(b, p.ldb, k + y, p.K, n + x, p.N);
         }
         __syncthreads();  // both squares are whole
-#pragma unroll
         for (int i = 0; i < SIDE; i++) {
             sum += A[y][i] * B[i][x];
         }
@@ -238,49 +243,30 @@ struct Courier {
     static constexpr int ROWS_AT_ONCE = THREADS / THREADS_A_ROW;
     static_assert(ROWS % ROWS_AT_ONCE == 0, "every thread carries the same share");
 
+    const T* matrix;
+    i64 stride;
+    int first, size;  // along the side: where the tile starts, and where the matrix ends
     int row = threadIdx.x / THREADS_A_ROW;
     int column = threadIdx.x % THREADS_A_ROW * WIDTH;
-    const T* from;
-    i64 stride;
-    int side_left;
-    float held[ROWS / ROWS_AT_ONCE][WIDTH];
-
-    __device__ Courier(const T* matrix, i64 stride, int first, int size) : stride(stride), side_left(size - first) {
-        from = matrix + (ROWS_ALONG_K ? (first + row) * stride + column : row * stride + first + column);
-    }
+    const T* from = matrix + (ROWS_ALONG_K ? (first + row) * stride + column : row * stride + first + column);
+    Run<T, WIDTH> held[ROWS / ROWS_AT_ONCE];
 
     // Loads the next slab, with zeros for what lies outside the matrix.
     __device__ void fetch(int k_left) {
-        int rows = ROWS_ALONG_K ? side_left : k_left;
-        int columns = ROWS_ALONG_K ? k_left : side_left;
-#pragma unroll
+        int rows = ROWS_ALONG_K ? size - first : k_left;
+        int columns = ROWS_ALONG_K ? k_left : size - first;
         for (int i = 0; i < ROWS / ROWS_AT_ONCE; i++) {
-            bool inside = row + i * ROWS_AT_ONCE < rows && column < columns;
-            const T* at = from + i * ROWS_AT_ONCE * stride;
-            if constexpr (WIDTH == 1) {
-                held[i][0] = inside ? float(*at) : 0.0f;
-            } else {
-                Vec<T> loaded = inside ? Vec<T>::load(at) : Vec<T>{};
-#pragma unroll
-                for (int j = 0; j < WIDTH; j++) {
-                    held[i][j] = loaded[j];
-                }
-            }
+            auto run = reinterpret_cast<const Run<T, WIDTH>*>(from + i * ROWS_AT_ONCE * stride);
+            held[i] = row + i * ROWS_AT_ONCE < rows && column < columns ? *run : Run<T, WIDTH>{};
         }
         from += ROWS_ALONG_K ? BK : BK * stride;
     }
 
     __device__ void deliver(float (&slab)[BK][SIDE + PAD]) const {
-#pragma unroll
         for (int i = 0; i < ROWS / ROWS_AT_ONCE; i++) {
             int r = row + i * ROWS_AT_ONCE;
-            if constexpr (WIDTH > 1 && !ROWS_ALONG_K) {
-                Vec<float>::pack(held[i]).store(&slab[r][column]);
-            } else {
-#pragma unroll
-                for (int j = 0; j < WIDTH; j++) {
-                    (ROWS_ALONG_K ? slab[column + j][r] : slab[r][column + j]) = held[i][j];
-                }
+            for (int j = 0; j < WIDTH; j++) {
+                (ROWS_ALONG_K ? slab[column + j][r] : slab[r][column + j]) = held[i].at[j];
             }
         }
     }
@@ -302,11 +288,9 @@ struct Operands {
     Vec<float> a[TM / 4], b[TN / 4];
 
     __device__ void load(const float* A_k, const float* B_k) {
-#pragma unroll
         for (int i = 0; i < TM; i += 4) {
             a[i / 4] = Vec<float>::load(A_k + row_of(i));
         }
-#pragma unroll
         for (int j = 0; j < TN; j += 4) {
             b[j / 4] = Vec<float>::load(B_k + column_of(j));
         }
@@ -315,7 +299,6 @@ struct Operands {
     __device__ void multiply_into(float (&sums)[TM][TN]) const {
 #pragma unroll
         for (int i = 0; i < TM; i++) {
-#pragma unroll
             for (int j = 0; j < TN; j++) {
                 sums[i][j] += a[i / 4][i % 4] * b[j / 4][j % 4];
             }
@@ -328,8 +311,8 @@ register_tiles(const T* a, const T* b, const T* bias, OUT* c, Problem p) {
     // Two slabs of each: one is filled while the other is read, so a slab costs one barrier and not two.
     __shared__ __align__(16) float A[2][BK][BM + PAD], B[2][BK][BN + PAD];
     auto [m, n] = tile_corner<BM, BN>(p);
-    Courier<BM, true> for_a(a, p.lda, m, p.M);
-    Courier<BN, TRANSPOSED> for_b(b, p.ldb, n, p.N);
+    Courier<BM, true> for_a{a, p.lda, m, p.M};
+    Courier<BN, TRANSPOSED> for_b{b, p.ldb, n, p.N};
     auto fetch = [&](int k_left) {
         for_a.fetch(k_left);
         for_b.fetch(k_left);
@@ -368,12 +351,14 @@ register_tiles(const T* a, const T* b, const T* bias, OUT* c, Problem p) {
     }
 
 #pragma unroll
-    for (int at = 0; at < TM * TN; at++) {
-        sums[at / TN][at % TN] += bias_at(bias, p, n + column_of(at % TN));
+    for (int j = 0; j < TN; j++) {
+        float shift = bias_at(bias, p, n + column_of(j));
+        for (int i = 0; i < TM; i++) {
+            sums[i][j] += shift;
+        }
     }
 #pragma unroll
     for (int i = 0; i < TM; i++) {
-#pragma unroll
         for (int j = 0; j < TN; j += STORE_WIDTH) {
             store<STORE_WIDTH>(c, p, m + row_of(i), n + column_of(j), &sums[i][j]);
         }
@@ -407,21 +392,9 @@ def store_width(g: Gemm) -> int:
 def register_tiles(g: Gemm, warp_tiles: bool = True, prefetch: bool = True) -> Tensor:
     BM, BN, BK, TM, TN = choose_tile(g, FP32_TILES)
     vectors = warp_tiles and g.a.dtype == torch.float32
-    return launch(
-        REGISTER_TILES,
-        g,
-        count_tiles(g, BM, BN),
-        BM // TM * (BN // TN),
-        BM=BM,
-        BN=BN,
-        BK=BK,
-        TM=TM,
-        TN=TN,
-        WIDTH=4 if vectors and g.aligned else 1,
-        STORE_WIDTH=store_width(g) if vectors else 1,
-        WARP_TILES=warp_tiles,
-        PREFETCH=prefetch,
-    )
+    defines = {"BM": BM, "BN": BN, "BK": BK, "TM": TM, "TN": TN, "WARP_TILES": warp_tiles, "PREFETCH": prefetch}
+    defines |= {"WIDTH": 4 if vectors and g.aligned else 1, "STORE_WIDTH": store_width(g) if vectors else 1}
+    return launch(REGISTER_TILES, g, count_tiles(g, BM, BN), BM // TM * (BN // TN), **defines)
 
 
 # ---- Rungs 6, 7 and 8: tensor cores, swizzled, pipelined ----------------------------------------------------
@@ -487,7 +460,6 @@ struct Slab {
     // Starts the copies that are due at `step`; `from` is this thread's first. Past `rows` and `columns`, zeros.
     __device__ void copy(const T* from, i64 stride, int rows, int columns, int step) const {
         int rows_left = own_column() < columns ? rows - own_row() : 0;
-#pragma unroll
         for (int i = 0; i < COPIES; i++) {
             if (step == (PIPELINED ? i * STEPS / COPIES : STEPS - 1)) {
                 cp_async(own_chunk(i), from, i * ROWS_AT_ONCE < rows_left);
@@ -514,11 +486,9 @@ struct Fragments {
     __device__ void load(u8* stage, int step) {
         SlabA A{stage};
         SlabB B{stage + A_BYTES};
-#pragma unroll
         for (int i = 0; i < WM / 16; i++) {
             ldmatrix(a[i], A.square_at(warp_row() + 16 * i, 16 * step));
         }
-#pragma unroll
         for (int j = 0; j < WN / 16; j++) {
             if (TRANSPOSED) {
                 ldmatrix(b[j], B.square_at(warp_column() + 16 * j, 16 * step, true));
@@ -531,7 +501,6 @@ struct Fragments {
     __device__ void multiply_into(Sums& sums) const {
 #pragma unroll
         for (int i = 0; i < WM / 16; i++) {
-#pragma unroll
             for (int j = 0; j < WN / 8; j++) {
                 mma<T>(sums[i][j], a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
             }
@@ -564,7 +533,6 @@ __device__ void multiply_tile(Sums& sums, u8* ring, const T* a, const T* b, cons
     };
 
     for (int stage = 0; stage < STAGES - 1; stage++) {
-#pragma unroll
         for (int step = 0; step < STEPS; step++) {
             copy(stage, stage * BK, step);
         }
@@ -594,20 +562,15 @@ __device__ void multiply_tile(Sums& sums, u8* ring, const T* a, const T* b, cons
 // A lane holds C in scattered pairs. Each warp passes 16 rows at a time through shared memory, and stores them
 // with neighbouring lanes on neighbouring addresses, whether or not N is odd.
 __device__ void store_tile(const Sums& sums, u8* ring, const T* bias, OUT* c, const Problem& p, int m, int n) {
-    struct alignas(4 * STORE_WIDTH) Run {
-        float values[STORE_WIDTH];
-    };
-    constexpr int PITCH = WN + 8;
+    constexpr int PITCH = WN + 8;  // shifts each row by eight banks
     float* staged = reinterpret_cast<float*>(ring) + warp_id() * 16 * PITCH;
     float2 biases[WN / 8];
-#pragma unroll
     for (int j = 0; j < WN / 8; j++) {
         int column = n + warp_column() + 8 * j + lane_id() % 4 * 2;
         biases[j] = make_float2(bias_at(bias, p, column), bias_at(bias, p, column + 1));
     }
 #pragma unroll
     for (int i = 0; i < WM / 16; i++) {
-#pragma unroll
         for (int j = 0; j < WN / 8; j++) {
             float2* pair = reinterpret_cast<float2*>(staged + lane_id() / 4 * PITCH + 8 * j) + lane_id() % 4;
             pair[0] = make_float2(sums[i][j][0] + biases[j].x, sums[i][j][1] + biases[j].y);
@@ -618,8 +581,8 @@ __device__ void store_tile(const Sums& sums, u8* ring, const T* bias, OUT* c, co
         for (int first = 0; first < 16 * WN; first += WARP_SIZE * STORE_WIDTH) {
             int row = (first + lane_id() * STORE_WIDTH) / WN;
             int column = (first + lane_id() * STORE_WIDTH) % WN;
-            Run run = *reinterpret_cast<Run*>(staged + row * PITCH + column);
-            store<STORE_WIDTH>(c, p, m + warp_row() + 16 * i + row, n + warp_column() + column, run.values);
+            auto run = *reinterpret_cast<Run<float, STORE_WIDTH>*>(staged + row * PITCH + column);
+            store<STORE_WIDTH>(c, p, m + warp_row() + 16 * i + row, n + warp_column() + column, run.at);
         }
         __syncwarp();  // all lanes have read them
     }
@@ -687,9 +650,13 @@ def tensor_cores(g: Gemm, swizzled: bool = True, pipelined: bool = True) -> Tens
 # memory is a detour, and tiles of C are too few to keep enough loads in flight. Instead a block takes only a few
 # rows of B [N, K], its warps split K, and B goes straight to registers, many loads at a time.
 #
+#      lane       0  1  2  3    0  1  2  3    ..  DEPTH sweeps, then those of the next warp
+#      row n     [16 B each ]  [           ]
+#      row n + 1  4  5  6  7    4  5  6  7        A lane loads the same columns of A as of B.
+#
 # Rung 9 multiplies with ordinary instructions. Its arithmetic grows with the rows, and soon outlasts the loads.
 #
-# Rung 10 feeds the same 16-byte loads to mma. A fragment wants a lane to hold k = 0, 1, 8, 9, and the lane has
+# Rung 10 (BY_MMA) feeds the same loads to mma. A fragment wants a lane to hold k = 0, 1, 8, 9, and the lane has
 # loaded k = 0 to 7. But a dot product may take its terms in any order, as long as A and B agree on it.
 
 FEW_ROWS = Snippet(
@@ -697,18 +664,19 @@ FEW_ROWS = Snippet(
 constexpr int CHUNK = Vec<T>::SIZE;
 
 // 16 bytes at (row, k) of a matrix with `rows` rows of K, or zeros if that is outside it.
+template <bool STREAMING = false>
 __device__ Vec<T> chunk_or_zeros(const T* matrix, i64 stride, int row, int rows, int k, int K) {
-    return row < rows && k < K ? Vec<T>::load(matrix + row * stride + k) : Vec<T>{};
+    const T* at = matrix + row * stride + k;
+    return row >= rows || k >= K ? Vec<T>{} : STREAMING ? Vec<T>::load_streaming(at) : Vec<T>::load(at);
 }
 
 // Adds up the warps' sums over their shares of K, and stores the tile at (m, n). A thread stays in column
 // threadIdx.x % BN. Kernels load that column's bias first of all, so as not to wait for memory again at the end.
-__device__ void store_total(float (&shares)[WARPS][BM][BN], float own_bias, OUT* c, const Problem& p, int m, int n) {
+__device__ void store_total(float (&shares)[WARPS][BM][BN], float bias, OUT* c, const Problem& p, int m, int n) {
     __syncthreads();  // every warp has written its share
 #pragma unroll 1
     for (int at = threadIdx.x; at < BM * BN; at += WARPS * WARP_SIZE) {
-        float total = own_bias;
-#pragma unroll
+        float total = bias;
         for (int warp = 0; warp < WARPS; warp++) {
             total += shares[warp][at / BN][at % BN];
         }
@@ -721,101 +689,56 @@ __device__ void store_total(float (&shares)[WARPS][BM][BN], float own_bias, OUT*
 
 GEMV = Kernel(
     r"""
+constexpr int SWEEP = 4 * CHUNK;         // four lanes share a row, and take this much of it with a load each
+constexpr int ROWS = BY_MMA ? 2 : BM;    // of A, for each lane
+constexpr int SUMS = BY_MMA ? 4 : BM;    // that a lane keeps for 8 rows of B
+constexpr int DEPTH = ROWS > 4 ? 2 : 4;  // sweeps that are loaded before the first is used
+
+__device__ void multiply_add(float (&sums)[SUMS], const Vec<T> (&A)[ROWS], Vec<T> B) {
+#if BY_MMA
+    mma<T>(sums, {A[0].word[0], A[1].word[0], A[0].word[1], A[1].word[1]}, B.word[0], B.word[1]);
+    mma<T>(sums, {A[0].word[2], A[1].word[2], A[0].word[3], A[1].word[3]}, B.word[2], B.word[3]);
+#else
+#pragma unroll
+    for (int x = 0; x < BM * CHUNK; x++) {
+        sums[x % BM] += A[x % BM][x / BM] * B[x / BM];
+    }
+#endif
+}
+
 // The 1 asks for only one block an SM. Without it the compiler saves registers by waiting for each load in turn.
 extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE, 1)
 gemv(const T* __restrict__ a, const T* __restrict__ b, const T* bias, OUT* c, Problem p) {
     __shared__ float shares[WARPS][BM][BN];
     auto [m, n] = tile_corner<BM, BN>(p);
     float own_bias = bias_at(bias, p, n + threadIdx.x % BN);
-    float sums[BM][BN] = {};
-#pragma unroll 2
-    for (int k = threadIdx.x * CHUNK; k < p.K; k += WARPS * WARP_SIZE * CHUNK) {
-        Vec<T> B[BN];  // past the edge, the last row stands in: that needs no branch, and its sums are not stored
-#pragma unroll
-        for (int j = 0; j < BN; j++) {
-            B[j] = Vec<T>::load(b + min(n + j, p.N - 1) * p.ldb + k);
-        }
-#pragma unroll
-        for (int i = 0; i < BM; i++) {
-            Vec<T> A = Vec<T>::load(a + min(m + i, p.M - 1) * p.lda + k);
-#pragma unroll
-            for (int j = 0; j < BN; j++) {
-#pragma unroll
-                for (int e = 0; e < CHUNK; e++) {
-                    sums[i][j] += A[e] * B[j][e];
-                }
-            }
-        }
-    }
-#pragma unroll
-    for (int at = 0; at < BM * BN; at++) {
-        float share = warp_sum(sums[at / BN][at % BN]);
-        if (lane_id() == 0) {
-            shares[warp_id()][at / BN][at % BN] = share;
-        }
-    }
-    store_total(shares, own_bias, c, p, m, n);
-}
-""",
-    uses=[FEW_ROWS],
-)
-
-GEMV_MMA = Kernel(
-    r"""
-constexpr int SWEEP = 4 * CHUNK;  // four lanes share a row, and take this much of it with a load each
-constexpr int DEPTH = 4;          // sweeps that are loaded before the first is used
-
-// As chunk_or_zeros, with two hints: leave L1 to A, and have L2 fetch the 256 bytes of all DEPTH sweeps at once.
-__device__ Vec<T> stream_chunk(const T* matrix, i64 stride, int row, int rows, int k, int K) {
-#if __CUDA_ARCH__ >= 800
-    Vec<T> chunk = {};
-    if (row < rows && k < K) {
-        asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(chunk.word[0]), "=r"(chunk.word[1]), "=r"(chunk.word[2]), "=r"(chunk.word[3])
-                     : "l"(matrix + row * stride + k));
-    }
-    return chunk;
-#else
-    return chunk_or_zeros(matrix, stride, row, rows, k, K);
-#endif
-}
-
-extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE, 1)
-gemv_mma(const T* __restrict__ a, const T* __restrict__ b, const T* bias, OUT* c, Problem p) {
-    __shared__ float shares[WARPS][BM][BN];
-    auto [m, n] = tile_corner<BM, BN>(p);
-    float own_bias = bias_at(bias, p, n + threadIdx.x % BN);
     int row = lane_id() / 4;
-    float sums[BN / 8][4] = {};
+    float sums[BN / 8][SUMS] = {};
     for (int first = warp_id() * DEPTH * SWEEP; first < p.K; first += WARPS * DEPTH * SWEEP) {
-        int k = first + lane_id() % 4 * CHUNK;
-        Vec<T> B[DEPTH][BN / 8], upper[DEPTH], lower[DEPTH];
+        Vec<T> A[DEPTH][ROWS], B[DEPTH][BN / 8];
 #pragma unroll
         for (int d = 0; d < DEPTH; d++) {
-#pragma unroll
+            int k = first + d * SWEEP + lane_id() % 4 * CHUNK;
             for (int j = 0; j < BN / 8; j++) {
-                B[d][j] = stream_chunk(b, p.ldb, n + 8 * j + row, p.N, k + d * SWEEP, p.K);
+                B[d][j] = chunk_or_zeros<true>(b, p.ldb, n + 8 * j + row, p.N, k, p.K);
             }
-            upper[d] = chunk_or_zeros(a, p.lda, m + row, p.M, k + d * SWEEP, p.K);
-            lower[d] = chunk_or_zeros(a, p.lda, m + row + 8, p.M, k + d * SWEEP, p.K);
+            for (int i = 0; i < ROWS; i++) {
+                A[d][i] = chunk_or_zeros(a, p.lda, m + (BY_MMA ? 8 * i + row : i), p.M, k, p.K);
+            }
         }
-#pragma unroll
         for (int d = 0; d < DEPTH; d++) {
-#pragma unroll
-            for (int w = 0; w < 4; w += 2) {
-                u32 A[4] = {upper[d].word[w], lower[d].word[w], upper[d].word[w + 1], lower[d].word[w + 1]};
-#pragma unroll
-                for (int j = 0; j < BN / 8; j++) {
-                    mma<T>(sums[j], A, B[d][j].word[w], B[d][j].word[w + 1]);
-                }
+            for (int j = 0; j < BN / 8; j++) {
+                multiply_add(sums[j], A[d], B[d][j]);
             }
         }
     }
-#pragma unroll
     for (int j = 0; j < BN / 8; j++) {
-#pragma unroll
-        for (int x = 0; x < 4; x++) {
-            shares[warp_id()][row + x / 2 * 8][8 * j + lane_id() % 4 * 2 + x % 2] = sums[j][x];
+        for (int x = 0; x < SUMS; x++) {
+            if (BY_MMA) {  // the mma has already added up the four lanes of a row
+                shares[warp_id()][row + x / 2 * 8][8 * j + lane_id() % 4 * 2 + x % 2] = sums[j][x];
+            } else if (float share = warp_sum<4>(sums[j][x]); lane_id() % 4 == 0) {
+                shares[warp_id()][x][8 * j + row] = share;
+            }
         }
     }
     store_total(shares, own_bias, c, p, m, n);
@@ -831,22 +754,12 @@ def why_not_gemv(g: Gemm) -> str | None:
     return None if g.transposed and g.aligned else "needs B as [N, K], in rows aligned to 16 bytes"
 
 
-def gemv(g: Gemm) -> Tensor:
-    if reason := why_not_gemv(g):
+def gemv(g: Gemm, by_mma: bool = True) -> Tensor:
+    if reason := why_not_gemv(g) or (by_mma and why_not_tensor_cores(g)):
         raise Unsupported(reason)
     M = g.sizes[0]
-    BM, BN = 1 if M == 1 else 4 if M <= 4 else 8, 4
-    blocks = count_tiles(g, BM, BN)
-    # Each warp ends with BM * BN reductions. With several rows, split K only as far as it takes to fill the GPU.
-    warps = 4 if M == 1 else min(ceil_div(8 * card_of(g.a.device).sm_count, max(blocks, 1)), 4)
-    return launch(GEMV, g, blocks, 32 * warps, BM=BM, BN=BN, WARPS=warps)
-
-
-def gemv_mma(g: Gemm) -> Tensor:
-    if reason := why_not_gemv(g) or why_not_tensor_cores(g):
-        raise Unsupported(reason)
-    BM, BN, warps = FEW, 16, 8
-    return launch(GEMV_MMA, g, count_tiles(g, BM, BN), 32 * warps, BM=BM, BN=BN, WARPS=warps)
+    BM, BN, warps = FEW if by_mma else 1 if M == 1 else 4 if M <= 4 else 8, 8 if M == 1 else 16, 8
+    return launch(GEMV, g, count_tiles(g, BM, BN), 32 * warps, BM=BM, BN=BN, WARPS=warps, BY_MMA=by_mma)
 
 
 # ---- The recipe's functions ---------------------------------------------------------------------------------
@@ -858,15 +771,10 @@ def best_rung(g: Gemm) -> Callable[[Gemm], Tensor]:
     if not why_not_gemv(g):
         tiles_an_sm = count_tiles(g, 32, 64) / card_of(g.a.device).sm_count
         if has_mma and M > 1 and (M <= FEW or tiles_an_sm < 0.25):
-            return gemv_mma
-        if M == 1 or (not has_mma and (M <= FEW // 2 or tiles_an_sm < 0.5)):
             return gemv
+        if M == 1 or (not has_mma and (M <= FEW // 2 or tiles_an_sm < 0.5)):
+            return partial(gemv, by_mma=False)
     return tensor_cores if has_mma else register_tiles
-
-
-def as_rows(x: Tensor) -> Tensor:
-    """Any view [..., K] as a matrix with dense rows."""
-    return dense_rows(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]))
 
 
 def arrange(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Gemm:
@@ -898,11 +806,6 @@ def checked_linear(x: Tensor, weight: Tensor, bias: Tensor | None, out_dtype: to
     return arrange(x, weight.T, bias, out_dtype or x.dtype)
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    g = checked_matmul(a, b)
-    return best_rung(g)(g)
-
-
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out_dtype: torch.dtype | None = None
 ) -> Tensor:
@@ -914,13 +817,7 @@ def linear(
 
 
 def inputs(
-    dtype: torch.dtype,
-    device: torch.device,
-    M: int,
-    N: int,
-    K: int,
-    transposed: bool = False,
-    bias: bool = False,
+    dtype: torch.dtype, device: torch.device, M: int, N: int, K: int, transposed: bool = False, bias: bool = False
 ) -> tuple[Gemm]:
     a = torch.randn(M, K, dtype=dtype, device=device)
     b = torch.empty((N, K) if transposed else (K, N), dtype=dtype, device=device).normal_(std=max(K, 1) ** -0.5)
@@ -932,8 +829,7 @@ def flops(g: Gemm) -> Work:
 
 
 def traffic(g: Gemm) -> Work:
-    M, N, _ = g.sizes
-    return Work(g.a.nbytes + g.b.nbytes + M * N * g.out_dtype.itemsize, "GB/s")
+    return Work(g.a.nbytes + g.b.nbytes + math.prod(g.sizes[:2]) * g.out_dtype.itemsize, "GB/s")
 
 
 def cublas(g: Gemm) -> Callable[[], Tensor]:
@@ -945,8 +841,8 @@ def cubes(dtype: torch.dtype, *sides: int, transposed: bool = False) -> list[Cas
     return [Case(dtype, M=side, N=side, K=side, transposed=transposed) for side in sides]
 
 
-def layers(dtype: torch.dtype, *sizes: tuple[int, int, int]) -> list[Case]:
-    return [Case(dtype, M=M, N=N, K=K, transposed=True) for M, N, K in sizes]
+def layers(*sizes: tuple[int, int, int]) -> list[Case]:
+    return [Case(torch.float16, M=M, N=N, K=K, transposed=True) for M, N, K in sizes]
 
 
 ladder = partial(Ladder, inputs=inputs, verifier=close_to(reference), peers=[Peer("cuBLAS", cublas)])
@@ -983,30 +879,24 @@ HALF = ladder(
     ],
     counted=[Case(torch.float16, M=128, N=128, K=256)],
     timed=cubes(torch.float16, 512, 1024, 2048),
-    full=[
-        *cubes(torch.bfloat16, 512, 1024, 4096),
-        *cubes(torch.bfloat16, 4096, transposed=True),
-        *cubes(torch.float16, 4096),
-    ],
+    full=cubes(torch.bfloat16, 512, 1024, 4096) + cubes(torch.float16, 4096, transposed=True),
 )
 SKINNY = ladder(
     name="a few rows",
     work=traffic,
     rungs=[
         Rung("tiles", "the pipelined rung, for contrast", tensor_cores),
-        Rung("gemv", "stream B, split K", gemv),
-        Rung("gemv-mma", "stream B into tensor cores", gemv_mma),
+        Rung("gemv", "stream B, split K", partial(gemv, by_mma=False)),
+        Rung("gemv-mma", "stream B into tensor cores", gemv),
     ],
     checks=[
         Case(torch.float16, M=1, N=37, K=1096, transposed=True, bias=True),
         Case(torch.bfloat16, M=11, N=19, K=40, transposed=True),
         Case(torch.float32, M=3, N=9, K=132, transposed=True, bias=True),
     ],
-    counted=layers(torch.float16, (8, 128, 1024)),
-    timed=layers(torch.float16, (1, 4096, 4096), (16, 4096, 4096)),
-    full=layers(
-        torch.float16, (1, 3072, 768), (1, 50257, 768), (1, 14336, 4096), (4, 14336, 4096), (16, 14336, 4096)
-    ),
+    counted=layers((8, 128, 1024)),
+    timed=layers((1, 4096, 4096), (16, 4096, 4096)),
+    full=layers((1, 3072, 768), (1, 50257, 768), (1, 14336, 4096), (4, 14336, 4096), (16, 14336, 4096)),
 )
 RECIPE = Recipe([FP32, HALF, SKINNY])
 

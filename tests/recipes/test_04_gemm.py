@@ -34,7 +34,7 @@ def exact_linear(x, weight, bias=None):
 def kernels_of(call):
     with planning() as launches:
         call()
-    return [launch.variant.name for launch in launches]
+    return [launch.variant.name + "_mma" * ("#define BY_MMA 1" in launch.variant.source) for launch in launches]
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -43,6 +43,14 @@ def test_ones_off_the_tile_sum_to_k(any_card, dtype):
     out = run_guarded(kc.matmul, ones(35, 19), ones(19, 79))
     assert out.dtype == dtype
     assert torch.equal(out, 19 * ones(35, 79))
+
+
+@given(M=sizes, N=sizes, K=sizes, dtype=floats, x_view=views, weight_view=views)
+def test_any_views_on_a_card_that_has_only_this_recipe(M, N, K, dtype, x_view, weight_view):
+    x, weight, bias = (randn(*shape, dtype=dtype) for shape in ((M, K), (N, K), (N,)))
+    with simulating("sm_75"):
+        out = run_guarded(kc.linear, as_view(x, x_view), as_view(weight, weight_view), bias)
+    compare(out, exact_linear(x, weight, bias))
 
 
 @given(M=sizes, N=sizes, K=sizes, dtype=floats, a_view=views, b_view=views)
@@ -84,7 +92,7 @@ def test_every_tile_size(device, monkeypatch, table, tile, view):
     dtype = torch.float32 if table == "FP32_TILES" else torch.bfloat16
     BM, BN, BK = tile[:3]
     a, b = (randn(*shape, dtype=dtype, device=device) for shape in ((BM + 3, 5 * BK + 8), (5 * BK + 8, BN + 8)))
-    compare(run_guarded(kc.matmul, a, as_view(b, view)), exact_linear(a, b.T))
+    compare(run_guarded(recipe.linear, a, as_view(b, view).T), exact_linear(a, b.T))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -96,7 +104,7 @@ def test_tiles_with_odd_n_add_the_bias_and_return_unrounded_sums(any_card, dtype
 
 def test_a_last_band_of_fewer_tiles(device):
     a, b = randn(11 * 32 - 5, 8, device=device), randn(8, 136, device=device)
-    compare(run_guarded(kc.matmul, a, b), exact_linear(a, b.T))
+    compare(run_guarded(recipe.linear, a, b.T), exact_linear(a, b.T))
 
 
 def test_expanded_inputs(device):
@@ -163,7 +171,8 @@ def test_neither_layout_of_b_is_copied(view):
 )
 def test_the_rung_fits_the_card_and_the_input(arch, dtype, M, K, kernel):
     with simulating(arch):
-        assert kernels_of(lambda: kc.linear(randn(M, K, dtype=dtype), randn(999, K, dtype=dtype))) == [kernel]
+        x, weight = randn(M, K, dtype=dtype), randn(999, K, dtype=dtype)
+        assert kernels_of(lambda: recipe.linear(x, weight)) == [kernel]
 
 
 @pytest.mark.parametrize("arch", SIMULATED_CARDS)
