@@ -13,6 +13,8 @@ MAX_BOX = 256
 MAX_STRIDE_BYTES = 2**40
 MAX_SIZE = 2**31 - MAX_BOX  # coordinates are signed 32-bit integers
 
+Ints = tuple[int, ...]
+
 
 class Layout(NamedTuple):
     """In the hardware's order, innermost dimension first."""
@@ -25,9 +27,7 @@ class Layout(NamedTuple):
 
 def fits_tma(x: torch.Tensor) -> bool:
     """Whether x is not empty, and has dense rows that all start on 16-byte boundaries."""
-    if x.stride(-1) != 1 or x.data_ptr() % VECTOR_BYTES or x.numel() == 0 or max(x.shape) > MAX_SIZE:
-        return False
-    return all(0 < stride < MAX_STRIDE_BYTES and stride % VECTOR_BYTES == 0 for stride in _outer_strides(x))
+    return x.data_ptr() % VECTOR_BYTES == 0 and _fits(x.shape, x.stride(), x.element_size())
 
 
 class TensorMap:
@@ -37,29 +37,36 @@ class TensorMap:
 
     def __init__(self, tensor: torch.Tensor, box: tuple[int, ...]) -> None:
         self.tensor, self.device = tensor, tensor.device
-        strides = _outer_strides(tensor)
-        self.layout = Layout(tensor.element_size(), tuple(tensor.shape)[::-1], strides[::-1], box[::-1])
-        _check(tensor.data_ptr() % VECTOR_BYTES, tensor.stride(-1), self.layout)
+        misalignment = tensor.data_ptr() % VECTOR_BYTES
+        self.layout = _checked_layout(tensor.shape, tensor.stride(), tensor.element_size(), box, misalignment)
 
     def encode(self) -> bytes:
         return _encode(self.tensor.data_ptr(), self.layout)
 
 
-def _outer_strides(x: torch.Tensor) -> tuple[int, ...]:
+def _outer_strides(shape: Ints, strides: Ints, element: int) -> Ints:
     """In bytes. A dimension of size 1 may have any stride in torch, so it gets one that TMA accepts."""
-    element = x.element_size()
-    return tuple(stride * element if size > 1 else VECTOR_BYTES for size, stride in zip(x.shape, x.stride()[:-1]))
+    return tuple(stride * element if size > 1 else VECTOR_BYTES for size, stride in zip(shape, strides[:-1]))
 
 
 @functools.lru_cache(maxsize=4096)
-def _check(misalignment: int, last_stride: int, layout: Layout) -> None:
-    """The driver's rules, so that the simulator is held to them too."""
+def _fits(shape: Ints, strides: Ints, element: int) -> bool:
+    if strides[-1] != 1 or 0 in shape or max(shape) > MAX_SIZE:
+        return False
+    return all(0 < s < MAX_STRIDE_BYTES and s % VECTOR_BYTES == 0 for s in _outer_strides(shape, strides, element))
+
+
+@functools.lru_cache(maxsize=4096)
+def _checked_layout(shape: Ints, strides: Ints, element: int, box: Ints, misalignment: int) -> Layout:
+    """Applies the driver's rules, so that the simulator is held to them too."""
+    layout = Layout(element, tuple(shape)[::-1], _outer_strides(shape, strides, element)[::-1], box[::-1])
     if len(layout.box) != len(layout.sizes) or not all(0 < side <= MAX_BOX for side in layout.box):
         raise ValueError(f"a TensorMap's box needs a side of 1 to {MAX_BOX} for each dimension: {layout}")
     if layout.box[0] * layout.element_bytes != ROW_BYTES:
         raise ValueError(f"the rows of a TensorMap's box must be {ROW_BYTES} bytes: {layout}")
-    if misalignment or last_stride != 1 or 0 in layout.sizes or any(s % VECTOR_BYTES for s in layout.strides):
+    if misalignment or strides[-1] != 1 or 0 in layout.sizes or any(s % VECTOR_BYTES for s in layout.strides):
         raise ValueError(f"TMA needs dense rows that start on 16-byte boundaries (see fits_tma): {layout}")
+    return layout
 
 
 @functools.lru_cache(maxsize=4096)
