@@ -119,8 +119,8 @@ struct Share {
     static constexpr int WARPS_A_ROW = ceil_div(K, SPAN * WARP_SIZE);
     static constexpr int ROWS_A_PASS = WARPS / WARPS_A_ROW;
 
-    int first = u64(blockIdx.x) * N / BLOCKS;
-    int rows = u64(blockIdx.x + 1) * N / BLOCKS - first;
+    int first = blockIdx.x * N / BLOCKS;
+    int rows = (blockIdx.x + 1) * N / BLOCKS - first;
     int row_in_pass = warp_id() / WARPS_A_ROW;
     int column = threadIdx.x % (WARPS_A_ROW * WARP_SIZE) * SPAN;
     bool has_span = row_in_pass < ROWS_A_PASS && column < K;
@@ -146,9 +146,9 @@ struct State {
     u64 launches, arrivals, finished, best;
 };
 
-__device__ void count_lap(int& laps) {
-    laps++;
-    assert(laps < PATIENCE && "the megakernel gave up waiting for another block");
+[[noreturn]] __device__ void give_up() {
+    assert(!"the megakernel gave up waiting for another block");
+    __trap();
 }
 
 // Four trips to L2, one after the other: the fence, the arrival, the last look, and then the data.
@@ -158,8 +158,10 @@ __device__ void sync_grid(State* state, int& passed) {
     if (threadIdx.x == 0) {
         __threadfence();
         atomicAdd(&state->arrivals, 1);
-        for (int laps = 0; *static_cast<volatile u64*>(&state->arrivals) < passed * BLOCKS;) {
-            count_lap(laps);
+        for (int laps = 0; *static_cast<volatile u64*>(&state->arrivals) < passed * BLOCKS; laps++) {
+            if (laps == PATIENCE) {
+                give_up();
+            }
         }
         __threadfence();
     }
@@ -199,7 +201,7 @@ struct Mailbox {
     u32* words;
     u32 round;  // counts from 1 over all launches; the words start as zeros
 
-    __device__ void send(int n, float value) const {
+    __device__ void send(u32 n, float value) const {
         u32* to = words + n % SPAN / 4 * (N / 2) + n / SPAN * 4 + n % 4;
         for (int copy = 0; copy < COPIES; copy++) {
             store_relaxed(to + copy * MAIL_WORDS, __float_as_uint(value) & ~1 | round & 1);
@@ -209,7 +211,8 @@ struct Mailbox {
     // The span at `column` of each of the mailbox's PARTS equal parts.
     template <int PARTS>
     __device__ void receive(Span<float> (&spans)[PARTS], int column) const {
-        for (int laps = 0;; count_lap(laps)) {
+#pragma unroll 1
+        for (int laps = 0; laps < PATIENCE; laps++) {
             u32 stale = 0;
 #pragma unroll
             for (int part = 0; part < PARTS; part++) {
@@ -219,7 +222,7 @@ struct Mailbox {
             }
             for (auto& span : spans) {
                 for (u32& word : span.word) {
-                    stale |= word ^ round;
+                    asm("lop3.b32 %0, %0, %1, %2, 0xf6;" : "+r"(stale) : "r"(word), "r"(round));  // |= word ^ round
                     word &= ~1;
                 }
             }
@@ -228,6 +231,7 @@ struct Mailbox {
             }
             if (NAP) __nanosleep(NAP);
         }
+        give_up();
     }
 };
 """,
@@ -254,11 +258,8 @@ struct Ring {
 struct Cursor {
     int slot, parity;  // the parity flips with each lap of the ring
 
-    __device__ void advance() {
-        if (++slot == SLOTS) {
-            slot = 0;
-            parity ^= 1;
-        }
+    __device__ Cursor plus(int count) const {
+        return slot + count < SLOTS ? Cursor{slot + count, parity} : Cursor{slot + count - SLOTS, parity ^ 1};
     }
 };
 
@@ -277,8 +278,8 @@ struct Fetcher {
             ring.emptied[next.slot].wait(next.parity ^ 1);
             ring.filled[next.slot].arrive_expecting(bytes);
             tma_stream(ring.slots[next.slot], matrix + i64(share.first + row) * S::K, bytes, ring.filled[next.slot]);
-            oldest.advance();
-            next.advance();
+            oldest = oldest.plus(1);
+            next = next.plus(1);
         }
         matrix += i64(S::N) * S::K;
     }
@@ -308,8 +309,11 @@ __device__ constexpr int power_of_two_from(int n) {
 }
 
 struct Scratch {
-    alignas(16) u32 input[2][WIDTH > HIDDEN ? WIDTH / 2 : HIDDEN / 2];  // in halves of spans, as in a Mailbox
+    alignas(16) u32 input[2][(Down::ROWS_A_PASS > 1 && HIDDEN > WIDTH ? HIDDEN : WIDTH) / 2];  // in halves of spans, as in a Mailbox
     float partial[2][WARPS][power_of_two_from(PASSES + 2)];
+    float residual[Down::MOST_ROWS];
+    float m[WARPS], l[WARPS];  // of each warp's keys in attention
+    alignas(16) float O[WARPS][D];
 };
 
 struct Worker {
@@ -321,21 +325,30 @@ struct Worker {
     Cursor next = {0, 0};
     int turn = 0;  // which of the two `partial` to use: the other may still be being read
 
-    // This worker's span of the block's row `row`, from the next slot.
-    template <class S>
-    __device__ void take(float (&w)[SPAN], S share, int row) {
-        Span<W> span = {};
-        if (row < share.rows) {
-            ring.filled[next.slot].wait(next.parity);
-            if (share.has_span && row + share.row_in_pass < share.rows) {
-                span = Span<W>::load(ring.slots[next.slot] + share.row_in_pass * S::K + share.column);
+    // This worker's spans of the next slots, which hold up to `rows` rows. Gives the number of slots.
+    template <int COUNT, class S>
+    __device__ int take(float (&w)[COUNT][SPAN], S share, int rows) {
+        int slots = min(ceil_div(rows, S::ROWS_A_PASS), COUNT);
+        if (lane_id() < slots) {
+            Cursor mine = next.plus(lane_id());
+            ring.filled[mine.slot].wait(mine.parity);
+        }
+        __syncwarp();  // all the slots are filled
+        Span<W> spans[COUNT];
+#pragma unroll
+        for (int pass = 0; pass < COUNT; pass++) {
+            const W* from = ring.slots[next.plus(pass).slot] + share.row_in_pass * S::K + share.column;
+            bool exists = share.has_span && pass * S::ROWS_A_PASS + share.row_in_pass < rows;
+            spans[pass] = exists ? Span<W>::load(from) : Span<W>{};
+        }
+#pragma unroll
+        for (int pass = 0; pass < COUNT; pass++) {
+            for (int i = 0; i < SPAN; i++) {
+                w[pass][i] = spans[pass][i];
             }
-            next.advance();
+            wgmma_settle(w[pass]);  // converted now, not when they are used
         }
-        for (int i = 0; i < SPAN; i++) {
-            w[i] = span[i];
-        }
-        wgmma_settle(w);  // converted now, not when they are used
+        return slots;
     }
 
     // This worker's span of the input. Every block reads the same few lines of L2, so each reads them only once.
@@ -382,12 +395,8 @@ struct Worker {
             int row = tile + threadIdx.x;  // the one that this worker finishes
             bool finishes = threadIdx.x < TILE && row < share.rows;
             Constants of_row = finishes ? constants[share.first + row] : Constants{};
-            int first_slot = next.slot;
             float w[AT_ONCE][SPAN];
-#pragma unroll
-            for (int pass = 0; pass < AT_ONCE; pass++) {
-                take(w[pass], share, tile + pass * S::ROWS_A_PASS);
-            }
+            int slots = take(w, share, share.rows - tile);
             //TRACE
             if (tile == 0) {
                 receive<NORM>(x, share, mail);
@@ -434,10 +443,10 @@ struct Worker {
                 }
                 finish(share.first + row, y + of_row.bias);
             }
-            int pass = WORKERS - 1 - threadIdx.x;
-            if (pass < AT_ONCE && tile + pass * S::ROWS_A_PASS < share.rows) {
-                ring.emptied[(first_slot + pass) % SLOTS].arrive();
+            if (warp_id() == WARPS - 1 && lane_id() < slots) {
+                ring.emptied[next.plus(lane_id()).slot].arrive();
             }
+            next = next.plus(slots);
             //TRACE
         }
         constants += S::N;
@@ -475,9 +484,9 @@ __device__ float score(Span<float> q, Span<E> k, float scale) {
     return warp_sum<LANES>(dot * scale);
 }
 
-__device__ void attend(const T* cache, int position, float scale, Mailbox<3 * WIDTH> in, Mailbox<WIDTH> out) {
-    __shared__ float m_of[WARPS], l_of[WARPS];
-    __shared__ alignas(16) float O_of[WARPS][D];
+__device__ void attend(Scratch& scratch, const T* cache, int position, float scale, Mailbox<3 * WIDTH> in, Mailbox<WIDTH> out) {
+    auto &m_of = scratch.m, &l_of = scratch.l;
+    auto& O_of = scratch.O;
     bool has_span = threadIdx.x % LANES * SPAN < D;
     int column = has_span ? threadIdx.x % LANES * SPAN : 0;
     const T* keys = cache + i64(blockIdx.x) * CONTEXT * D + column;
@@ -494,11 +503,11 @@ __device__ void attend(const T* cache, int position, float scale, Mailbox<3 * WI
         }
     };
     load_keys();
+    scale *= has_span ? LOG2_E : 0.0f;
     Span<float> fresh[3];  // q, k and v
     //TRACE
     in.receive(fresh, blockIdx.x * D + column);
     //TRACE
-    scale *= has_span ? LOG2_E : 0.0f;
 
     float m = score(fresh[0], fresh[1], scale);
     float l = key == 0 ? 1.0f : 0.0f;  // the new token counts once
@@ -605,9 +614,11 @@ extern "C" __global__ void __launch_bounds__(WORKERS + WARP_SIZE, 1)
 step(const W* weights, const void* constants, const float* gains, const T* tokens, const float* positions, T* cache,
      u32* mail, void* shared_state, i64* token, i64* position, i64* ids, float* logits, Settings s) {
     extern __shared__ __align__(128) u8 shared[];
-    __shared__ Scratch scratch;
-    __shared__ float residual[Down::MOST_ROWS];
-    Ring& ring = *reinterpret_cast<Ring*>(shared);
+    // The shuffle keeps the address in a register. Otherwise it is made afresh, and slowly, for each use.
+    void* base = __cvta_shared_to_generic(__shfl_sync(ALL_LANES, shared_address(shared), 0));
+    Ring& ring = *static_cast<Ring*>(base);
+    Scratch& scratch = *reinterpret_cast<Scratch*>(&ring + 1);
+    auto& residual = scratch.residual;
     State* state = static_cast<State*>(shared_state);
     u32 launches = state->launches;
     i64 id = *token;
@@ -659,15 +670,15 @@ step(const W* weights, const void* constants, const float* gains, const T* token
         Mailbox<WIDTH> halfway{mail + 5 * WIDTH, round};
         Mailbox<HIDDEN> hidden{mail + 6 * WIDTH, round};
 
-        worker.multiply<true>(Qkv(), x, [&](int n, float y) {
+        worker.multiply<true>(Qkv(), x, [&](u32 n, float y) {
             qkv.send(n, y);
             if (n >= WIDTH) {  // for later launches: all heads' keys, then their values
-                cache[(i64(n - WIDTH) / D * CONTEXT + at) * D + n % D] = T(y);
+                cache[((n - WIDTH) / D * CONTEXT + at) * D + n % D] = T(y);
             }
         });
         end_link();
         if (blockIdx.x < WIDTH / D) {
-            attend(cache, at, s.scale_by_layer ? __fdividef(s.scale, layer + 1) : s.scale, qkv, attended);
+            attend(scratch, cache, at, s.scale_by_layer ? __fdividef(s.scale, layer + 1) : s.scale, qkv, attended);
         }
         end_link();
         worker.multiply<false>(Projection(), attended, add_and_send(halfway));
@@ -732,10 +743,10 @@ class Engine(decode.Engine):  # type: ignore[name-defined]
 
         workers = decode.row_threads(max(config.width, config.hidden))
         slot_bytes = workers * decode.SPAN * self._stream.weights.itemsize
-        other_bytes = 4 * (max(config.width, config.hidden) + workers // 32 * (config.head_size + 18)) + 2048
-        room = (card_of(self.device).shared_limit - other_bytes) // (slot_bytes + 16)
+        other_bytes = 4 * (config.width + workers // 32 * (config.head_size + 18)) + 1024
+        room = (card_of(self.device).shared_limit - other_bytes - 256) // (slot_bytes + 16)
         slots = knobs.get("SLOTS", min(room, MAX_SLOTS) if far_ahead else PASSES)
-        self._shared = slots * (slot_bytes + 16)
+        self._shared = slots * (slot_bytes + 16) + other_bytes
         self._defines = {
             "W": self._stream.weights.dtype,
             "T": self.cache.dtype,
