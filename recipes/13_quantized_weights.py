@@ -9,12 +9,14 @@ Try       1. Change the group size.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 from kernel_cookbook import dispatch
-from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Unsupported, Work, close_to, main
+from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Session, Study, Unsupported, Work, main
+from kernel_cookbook.bench.results import Finding
+from kernel_cookbook.bench.verify import close_to, compare
 from kernel_cookbook.cards import card_of
 from kernel_cookbook.inputs import FLOAT_DTYPES, ceil_div, check_counts, check_floats, check_shapes, check_tensors, dense
 from kernel_cookbook.kernel import Kernel, Snippet
@@ -128,7 +130,7 @@ __device__ constexpr int place_of(int i) {
 FIND_SCALES = Kernel(
     r"""
 // A warp for each group. The range always takes in 0, so that a weight of 0 stays exactly 0.
-extern "C" __global__ void find_scales(const T* weight, float* scales, Layout p) {
+extern "C" __global__ void find_scales(const T* weight, float* scales, float limit, Layout p) {
     i64 group = global_thread_id() / WARP_SIZE;
     if (group >= i64(p.N) * p.groups) {
         return;
@@ -144,14 +146,14 @@ extern "C" __global__ void find_scales(const T* weight, float* scales, Layout p)
     }
     above = warp_max(above);
     below = warp_max(below);
-    float scale = max(above, below) / 127;
-    if (WIDTH == 4) {
-        scale = above / LARGEST + below / LARGEST;  // above + below could overflow
-        u32 zero = min(__float2uint_rn(below / scale), LARGEST);  // 0 / 0 converts to 0
-        scale = __uint_as_float(and_or(__float_as_uint(scale), ~LARGEST, zero));
+    // Each part is divided alone, since above + below could overflow. 0 / 0 converts to 0.
+    float scale = WIDTH == 8 ? max(above, below) / 127 : above / LARGEST + below / LARGEST;
+    u32 zero = WIDTH == 8 ? 128 : min(__float2uint_rn(below / scale), LARGEST);
+    if (scale < INFINITY) {
+        scale = min(scale, limit / max(zero, LARGEST - zero));  // no level may overflow T
     }
     if (lane_id() == 0) {
-        scales[group] = scale;
+        scales[group] = WIDTH == 8 ? scale : __uint_as_float(and_or(__float_as_uint(scale), ~LARGEST, zero));
     }
 }
 """,
@@ -226,7 +228,8 @@ def quantize_weight(weight: Tensor, *, bits: int, group_size: int | None = 128) 
     scales = empty((N, ceil_div(K, group_size)), torch.float32, weight.device)
     w, weight = QuantizedWeight(values, scales, bits, group_size, K, weight.dtype), dense(weight)
     blocks = ceil_div(32 * scales.numel(), THREADS)
-    FIND_SCALES(blocks, THREADS, (weight, scales, layout(w)), T=w.dtype, WIDTH=bits, GROUP=group_size)
+    limit = 0.9999 * torch.finfo(w.dtype).max  # with room for the zero point in the scale's last bits
+    FIND_SCALES(blocks, THREADS, (weight, scales, limit, layout(w)), T=w.dtype, WIDTH=bits, GROUP=group_size)
     blocks = ceil_div(values.numel(), THREADS)
     PACK(blocks, THREADS, (weight, scales, values, layout(w)), T=w.dtype, WIDTH=bits, GROUP=group_size)
     return w
@@ -776,6 +779,25 @@ def quantized_linear(x: Tensor, packed: QuantizedWeight, bias: Tensor | None = N
     return best_rung(a)(a).view(*x.shape[:-1], len(packed.values))
 
 
+# ---- What the rounding costs --------------------------------------------------------------------------------
+
+
+def rounding_error(session: Session) -> Iterator[Finding]:
+    x, normal = torch.randn(2, 16, 1024, generator=torch.Generator().manual_seed(0)).half().to(session.device)
+    spiked = normal.clone()
+    spiked[:, 0] = 30
+    x[:, 0] = 0  # so that the outlier adds nothing to y, and cannot dwarf the error that it causes
+    exact, rows = x.double() @ normal.double().T, []
+    for bits, group_size in ((8, 128), (4, 32), (4, 128), (4, None)):
+        plain, hard = (Linear(x, quantize_weight(W, bits=bits, group_size=group_size), None) for W in (normal, spiked))
+        errors = [f"{(reference(a) - exact).norm() / exact.norm():.1%}" for a in (plain, hard)]
+        own = compare(best_rung(plain)(plain), reference(plain)).error
+        rows.append((bits, group_size or "a row", f"{8 * plain.w.nbytes / normal.numel():.2f}", *errors, f"{own:.0e}"))
+    columns = ["bits", "group", "bits with scales", "error of y", "with an outlier", "kernel error"]
+    note = "The first two are against the unrounded W. An outlier of 30 in each row coarsens its whole group."
+    yield Finding("Quantisation error, on normal weights of size 1", columns, rows, note)
+
+
 # ---- Peers, cases, and the run ------------------------------------------------------------------------------
 
 
@@ -836,7 +858,7 @@ LADDER = Ladder(
         for M in (1, 16)
     ],
 )
-RECIPE = Recipe([LADDER])
+RECIPE = Recipe([LADDER], [Study("rounding", rounding_error)])
 
 if __name__ == "__main__":
     main(RECIPE)
