@@ -1,6 +1,6 @@
 """08 GPT-2 decode: a whole model from our own kernels, one CUDA graph a token.
 
-Problem   Continue a prompt with GPT-2, one sequence at a time, with weights in fp32, fp16, bf16 or INT8. Prefill
+Problem   Continue a prompt with GPT-2, one sequence at a time, with weights in 32, 16, 8 or 4 bits. Prefill
           runs the prompt's tokens together and leaves their keys and values in a cache. Decode then makes one
           token a step, and no step can start before the last has ended.
 Cost      A step reads every weight once and does 2 FLOPs with it, so memory sets the floor: the model's bytes
@@ -24,14 +24,15 @@ Paper     Radford, Wu, Child, Luan, Amodei, Sutskever 2019, Language Models are 
 
               symbol      what                       type                           memory
               W           a matrix [N, K]            W: the precision               global, then registers
-              cache       keys and values            T: as W, but fp16 for INT8     global
+              cache       keys and values            T: as W, or fp16 below that    global
               x, logits   residual stream, output    fp32                           global
 
           GPT-2's residual stream reaches the thousands and its logits the hundreds, where 16 bits are too coarse.
-Borrows   flash_attention (01) and linear (04) for prefill, quantize_int8 (06) when loading, sample (09).
+Borrows   For prefill, flash_attention (01, or 11 on Hopper) and linear (04, or 10). quantize_int8 (06) when
+          loading, sample (09), and all that concerns the format of INT4 (13).
 Limits    One sequence. Width, MLP width and head size are multiples of 8, up to 8192, 8192 and 256. Attention has
           a block a head, which suits GPT-2's short context; for long ones, split the keys as recipe 02 does.
-          Production engines also batch sequences, and overlap each kernel's start with the end of the last.
+          Recipe 15 batches sequences, and recipe 16 makes one kernel of the whole step.
 Try       1. Run with --prompt "The quick brown fox", and again with --temperature 0.8 --top-p 0.95.
           2. In `pack_head`, set `mean` to zeros. The rungs still pass, since they are held to the weights as
              stored, but on a GPU the accuracy study fails INT8.
@@ -42,6 +43,7 @@ import enum
 import os
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 from kernel_cookbook import dispatch
@@ -56,10 +58,14 @@ from kernel_cookbook.models import PRECISIONS, Model, Sampling, gpt2, loading
 from kernel_cookbook.models.checkpoint import Checkpoint
 from kernel_cookbook.models.graphs import Graphs
 from kernel_cookbook.models.studies import ModelRecipe
+from kernel_cookbook.quantized_weight import QuantizedWeight
 
 import torch
 from torch import Tensor
 
+quantized = load_recipe("13")
+
+INT4_GROUP = 64  # weights that share a scale
 SPAN = 8  # neighbouring elements that one thread takes
 MAX_WIDTH = 1024 * SPAN
 MAX_HEAD_SIZE = 32 * SPAN
@@ -77,7 +83,7 @@ class Then(enum.IntEnum):
 class Layer(NamedTuple):
     """out = then(norm(x) @ weight^T * scale + bias). Only the weight is not fp32, and only INT8 has a scale."""
 
-    weight: Tensor
+    weight: Tensor | QuantizedWeight  # the second for INT4
     scale: Tensor | None = None
     bias: Tensor | None = None
     then: Then = Then.STORE
@@ -121,7 +127,9 @@ def reference(model: Packed, ids: Sequence[int]) -> Tensor:
         return gpt2.Norm(layer.norm.gamma.double(), layer.norm.beta.double())
 
     def plain(layer: Layer) -> gpt2.Linear:
-        weight = layer.weight.double() if layer.scale is None else layer.weight * layer.scale.double()[:, None]
+        stored = layer.weight
+        weight = stored.double() if isinstance(stored, Tensor) else quantized.reference_weight(stored)
+        weight = weight if layer.scale is None else weight * layer.scale.double()[:, None]
         return gpt2.Linear(weight, weight.new_zeros(()) if layer.bias is None else layer.bias.double())
 
     blocks = [
@@ -147,6 +155,8 @@ def pack(weights: gpt2.Weights, precision: str, device: torch.device) -> Packed:
     def layer(linear: gpt2.Linear, then: Then, norm: gpt2.Norm | None = None) -> Layer:
         if precision == "int8":
             weight, scale = load_recipe("06").quantize_int8(move(linear.weight))
+        elif precision == "int4":
+            weight, scale = quantized.quantize_weight(move(linear.weight), bits=4, group_size=INT4_GROUP), None
         else:
             weight, scale = move(linear.weight, T), None
         return Layer(weight, scale, move(linear.bias), then, norm and gpt2.Norm(*map(move, norm)), config.eps)
@@ -161,7 +171,7 @@ def pack(weights: gpt2.Weights, precision: str, device: torch.device) -> Packed:
         for block in weights.blocks
     ]
     tokens, norm = move(weights.tokens, T), gpt2.Norm(*map(move, weights.final_norm))
-    if precision == "int8":
+    if precision in ("int8", "int4"):  # 4 bits are too few for the head
         head, head_mean = pack_head(move(weights.head), norm, config.eps)
     else:
         matrix = tokens if weights.head is weights.tokens else move(weights.head, T)
@@ -361,7 +371,7 @@ def result(layer: Layer, out: Tensor, slot: Slot | None) -> tuple[tuple[object, 
     """The arguments and the defines that a `Result` needs."""
     cache, position = slot or (None, None)
     context, d = (0, 0) if cache is None else cache.shape[2:]
-    arguments = (layer.scale, layer.bias, out, cache, position, (len(layer.weight), d, context))
+    arguments = (layer.scale, layer.bias, out, cache, position, (layer.weight.shape[0], d, context))
     return arguments, {"THEN": layer.then, "Out": out.dtype, "T": (out if cache is None else cache).dtype}
 
 
@@ -401,9 +411,29 @@ __device__ float warp_sum_rows(float (&sum)[N]) {
 
 MATVEC = Kernel(
     r"""
+// A span of INT4 is one word, with the scale of its group. Rows are padded to 16 bytes.
+struct Nibbles {
+    u32 word;
+    float scale;
+
+    __device__ float operator[](int i) const {
+        return scale * level<4>(word, i, scale);
+    }
+};
+
+__device__ Nibbles load_weights(const int* words, const float* group_scales, i64 n) {
+    u32 word = read<true>(words + n * ceil_div(K, 32) * 4 + first_column() / SPAN);
+    return {word, read<true>(group_scales + n * ceil_div(K, GROUP) + first_column() / GROUP)};
+}
+
+template <class E>
+__device__ Span<E> load_weights(const E* weight, const float*, i64 n) {
+    return Span<E>::template load<true>(weight + n * K + first_column());
+}
+
 extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE)
-matvec(const W* weight, const float* input, const float* gamma, const float* beta, float eps,
-       const float* scales, const float* biases, Out* out, T* cache, const i64* position, Sizes s) {
+matvec(const W* weight, const float* group_scales, const float* input, const float* gamma, const float* beta,
+       float eps, const float* scales, const float* biases, Out* out, T* cache, const i64* position, Sizes s) {
     __shared__ float partial[WARPS][ROWS];
     int first_row = blockIdx.x * ROWS;
 
@@ -411,10 +441,10 @@ matvec(const W* weight, const float* input, const float* gamma, const float* bet
     // last. The two calls about other kernels matter only in rung 4.
     let_later_kernels_start();
     Input mine(gamma, beta);
-    Span<W> w[ROWS];
+    decltype(load_weights(weight, group_scales, 0)) w[ROWS];
 #pragma unroll
     for (int r = 0; r < ROWS; r++) {
-        w[r] = Span<W>::load<true>(weight + i64(min(first_row + r, s.N - 1)) * K + first_column());
+        w[r] = load_weights(weight, group_scales, min(first_row + r, s.N - 1));
     }
     bool finishes = threadIdx.x < min(ROWS, s.N - first_row);
     Result result;
@@ -452,7 +482,7 @@ matvec(const W* weight, const float* input, const float* gamma, const float* bet
     }
 }
 """,
-    uses=[INPUT_ROW, RESULT, ROW_SUMS],
+    uses=[INPUT_ROW, RESULT, ROW_SUMS, quantized.UNPACK],
 )
 
 LAYER_NORM = Kernel(
@@ -584,14 +614,16 @@ def rows_a_block(N: int, K: int) -> int:
 
 def matvec(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None, early: bool = False) -> None:
     N, K = layer.weight.shape
+    weight, group_scales = (layer.weight, None) if isinstance(layer.weight, Tensor) else layer.weight[:2]
     rows = rows_a_block(N, K)
     arguments, defines = result(layer, out, slot)
     MATVEC(
         ceil_div(N, rows),
         row_threads(K),
-        (layer.weight, x, *(layer.norm or (None, None)), layer.eps, *arguments),
+        (weight, group_scales, x, *(layer.norm or (None, None)), layer.eps, *arguments),
         early=early,
-        W=layer.weight.dtype,
+        W=weight.dtype,
+        GROUP=INT4_GROUP,
         K=K,
         ROWS=rows,
         NORM=layer.norm is not None,
@@ -627,7 +659,7 @@ def power_of_two_from(n: int) -> int:
 
 
 def separate(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None, early: bool = False) -> None:
-    products = empty((1, len(layer.weight)), torch.float32, x.device)
+    products = empty((1, layer.weight.shape[0]), torch.float32, x.device)
     matvec(Layer(layer.weight), layer_norm(layer, x, torch.float32), products, early=early)
     epilogue(layer, products, out, slot)
 
@@ -674,7 +706,9 @@ extern "C" __global__ void dequantize(const i8* values, half* out, i64 count) {
 
 def batched(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None) -> None:
     weight, threads = layer.weight, 256
-    if weight.dtype == torch.int8:  # into scratch memory, which the next layer reuses
+    if not isinstance(weight, Tensor):  # into scratch memory, which the next layer reuses
+        weight = weight.dequantize(torch.float16)
+    elif weight.dtype == torch.int8:
         weight = empty(weight.shape, torch.float16, x.device)
         DEQUANTIZE(ceil_div(weight.numel(), threads * SPAN), threads, (layer.weight, weight, weight.numel()))
     products = dispatch.linear(layer_norm(layer, x, weight.dtype), weight, out_dtype=torch.float32)
@@ -753,9 +787,8 @@ class Engine:
         self._x = empty((1, config.width), torch.float32, device)  # the embedding of ids[position]
         self._token, self._position, self._seed = (empty((1,), torch.int64, device).zero_() for _ in range(3))
 
-        matrices = [layer.weight for block in model.blocks for layer in block] + [model.head.weight]
-        self.multiply_adds_a_token = sum(matrix.numel() for matrix in matrices)
-        self.bytes_a_token = sum(matrix.nbytes for matrix in matrices)
+        self.multiply_adds_a_token = config.parameters
+        self.bytes_a_token = sum(layer.weight.nbytes for layer in (*chain(*model.blocks), model.head))
 
     def start(self, ids: Sequence[int], sampling: Sampling) -> None:
         """Prefill takes all but the last id. The first step takes that, so prefill needs no head."""

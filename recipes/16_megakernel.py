@@ -716,6 +716,8 @@ def why_not(model: Any) -> str:
     config, device = model.config, model.tokens.device
     if not is_hopper(device):
         return "the megakernel needs compute capability 9.0"
+    if not isinstance(model.blocks[0].qkv.weight, Tensor):
+        return "the megakernel does not read INT4"
     if max(config.width, config.hidden) > MAX_WIDTH:
         return f"the megakernel takes widths up to {MAX_WIDTH}"
     if any(size * model.head.weight.itemsize % 16 for size in (config.width, config.hidden)):
