@@ -27,7 +27,7 @@ Paper     [1] Yu et al. 2022, Orca, section 3        https://www.usenix.org/conf
               recomputation [2]                Scheduler._preempt     the host keeps the ids, and nothing else
 
           [1] reserves a request's longest length when it is admitted. Like [2], we take only what it needs now.
-Borrows   PageAllocator, write_slots and paged_attention (03), the layers of GPT-2 (08) and Llama (14), sample (09).
+Borrows   PageAllocator, write_slots and paged_attention (03), sample (09), the layers of GPT-2 and Llama (08, 14).
 Limits    All requests are there at the start, and are served in order. A prefix is shared in whole pages, and only
           while a running request holds it. The choice of GEMM kernel follows the number of rows, so sums are
           rounded differently in company, and a near tie between two tokens may go the other way: rarely in fp32,

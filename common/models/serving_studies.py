@@ -22,7 +22,8 @@ from .loading import PRECISIONS
 from .requests import Report, Request
 from .serving_workload import NEW_TOKENS, PROMPT_TOKENS, random_requests, transformers_batches
 
-CHECKED = gpt2.Config(width=48, heads=2, layers=2, hidden=264, vocabulary=203, context=40)
+# Unscaled scores make attention sharp, so that one wrong key changes the greedy tokens.
+CHECKED = gpt2.Config(48, heads=2, layers=2, hidden=264, vocabulary=203, context=40, scale_by_head_size=False)
 PREFIX = 256  # tokens of the common beginning, in the second workload
 ALONE = 4  # requests that the first rung is timed on: it would take long over all
 VERIFIED = 6  # requests of a timed run that are held to the reference
@@ -62,8 +63,9 @@ class ServingRecipe:
 
     def begin(self, session: Session) -> bool:
         """Refuses bad flags before any work. True if they ask for source, which is then written."""
-        self._rungs(session)
-        _load(session)
+        rungs, load = self._rungs(session), _load(session)
+        longest = Request([0] * (PREFIX + PROMPT_TOKENS[1]), NEW_TOKENS[1])
+        rungs[0].run([longest], load.limit, load.pages)  # refuses too small a pool
         if folder := session.flags.emit_cuda:
             folder.mkdir(parents=True, exist_ok=True)
             with planning() as launches:
@@ -198,7 +200,7 @@ def _awkward() -> list[Request]:
     """Prompts that end around a page's edge, and that have a page in common in the same or another place."""
     ids = torch.randint(CHECKED.vocabulary, (48,), generator=torch.Generator().manual_seed(0)).tolist()
     a, b, c = ids[:16], ids[16:32], ids[32:]
-    return [Request(*each) for each in ((a + b + [1], 3), (b + a + [2], 2), (a + c[:1], 2), (c[:15], 4), (c, 3))]
+    return [Request(*each) for each in ((a + b + [1], 3), (b + c + [2], 2), (a + c[:1], 2), (c[:15], 4), (c, 3))]
 
 
 def _peer(subject: Subject, weights: gpt2.Weights, precision: str, requests: list[Request], load: Load) -> Row:
