@@ -34,16 +34,16 @@ Limits    One sequence. Widths and the head size are multiples of 8, up to 32768
 Try       1. Run with --chat --prompt "Why is the sky blue?", and again with --precision int4.
           2. In `matvec`, move wait_for_earlier_kernels() above the loads of the weights. The result is the same,
              and on a GPU the overlapped rung loses most of its lead.
-          3. In `pack`, pass block.qkv without `paired`. The rungs now rotate the wrong pairs, and on a GPU the
-             accuracy study fails.
+          3. In `pack`, leave out the index [qkv_rows]. The rungs now rotate the wrong pairs, and fail.
 """
 
 import enum
 import math
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from kernel_cookbook import dispatch
 from kernel_cookbook.bench import Rung, Unsupported, main
@@ -56,6 +56,7 @@ from kernel_cookbook.memory import empty
 from kernel_cookbook.models import PRECISIONS, Model, Sampling, llama, loading
 from kernel_cookbook.models.checkpoint import Checkpoint
 from kernel_cookbook.models.graphs import Graphs
+from kernel_cookbook.models.llama_studies import LlamaRecipe
 
 import torch
 from torch import Tensor
@@ -112,6 +113,28 @@ class Slot(NamedTuple):
     cache: Tensor | None = None
 
 
+# ---- Reference: the plain forward pass in float64, on the weights as they are stored ------------------------
+
+
+def reference(model: Packed, ids: Sequence[int], last: int = 0) -> Tensor:
+    """The logits after each id, or after the `last` of them."""
+    config = model.config
+
+    def plain(layer: Layer) -> Tensor:
+        return layer.weight if isinstance(layer.weight, Tensor) else quantized.reference_weight(layer.weight)
+
+    def unpacked(block: Block) -> llama.Block:
+        qkv, projection, gate_up, down = map(plain, block)
+        qkv_rows, mlp_rows = (order.argsort() for order in row_orders(config, qkv.device))
+        bias = None if block.qkv.bias is None else block.qkv.bias[qkv_rows]
+        parts: Any = block.qkv.gamma, qkv[qkv_rows], bias, projection, block.gate_up.gamma, gate_up[mlp_rows], down
+        return llama.Block(*parts)
+
+    blocks: Any = map(unpacked, model.blocks)  # one at a time: a large model would not fit twice
+    weights = llama.Weights(config, model.tokens, blocks, cast(Tensor, model.head.gamma), plain(model.head))
+    return llama.forward(weights, ids, torch.float64, last)
+
+
 # ---- Loading: rows that meet in an epilogue become neighbours -----------------------------------------------
 #
 # RoPE mixes elements i and i + d / 2 of a head, and SwiGLU row i of the gate and of the up projection. Stored side
@@ -121,16 +144,17 @@ class Slot(NamedTuple):
 #      gate and up        g g g g u u u u  ->  g u g u g u g u
 
 
-def paired(rows: Tensor, run: int, count: int | None = None) -> Tensor:
-    """Of the first `count` rows, interleaves the two halves of every `run` rows."""
-    order = torch.arange(len(rows), device=rows.device)
-    order[:count] = order[:count].view(-1, 2, run // 2).mT.flatten().clone()
-    return rows[order]
+def row_orders(config: llama.Config, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The checkpoint's number of each row of a packed qkv, and of a packed gate_up."""
+    heads = torch.arange(config.qkv_rows, device=device).view(-1, 2, config.head_size // 2)
+    rotated, values = heads.split([config.heads + config.kv_heads, config.kv_heads])
+    gate_up = torch.arange(2 * config.hidden, device=device).view(2, -1)
+    return torch.cat([rotated.mT.flatten(), values.flatten()]), gate_up.T.flatten()
 
 
 def pack(weights: llama.Weights, precision: str, device: torch.device) -> Packed:
     config, T = weights.config, PRECISIONS[precision]
-    rotated = config.head_size, (config.heads + config.kv_heads) * config.head_size
+    qkv_rows, mlp_rows = row_orders(config, device)
     bits = {"int8": 8, "int4": 4}.get(precision)
 
     def move(x: Tensor, dtype: torch.dtype = T) -> Tensor:
@@ -145,10 +169,10 @@ def pack(weights: llama.Weights, precision: str, device: torch.device) -> Packed
 
     tokens, blocks = move(weights.tokens), []
     for block in weights.blocks:
-        qkv = layer(paired(block.qkv.to(device), *rotated), Then.ROTATE, block.attention_norm)
+        qkv = layer(block.qkv.to(device)[qkv_rows], Then.ROTATE, block.attention_norm)
         if block.qkv_bias is not None:
-            qkv = qkv._replace(bias=paired(move(block.qkv_bias, torch.float32), *rotated))
-        gate_up = layer(paired(block.gate_up.to(device), 2 * config.hidden), Then.SWIGLU, block.mlp_norm)
+            qkv = qkv._replace(bias=move(block.qkv_bias, torch.float32)[qkv_rows])
+        gate_up = layer(block.gate_up.to(device)[mlp_rows], Then.SWIGLU, block.mlp_norm)
         blocks.append(Block(qkv, layer(block.projection, Then.ADD), gate_up, layer(block.down, Then.ADD)))
     # No later layer averages out the head's rounding, so it never has fewer than 8 bits.
     head = layer(weights.head, Then.STORE, weights.final_norm, bits and 8)
@@ -193,7 +217,7 @@ struct Sizes {
 
 // Output n of token t. The constructor reads only what no kernel of a step writes, so it can run early.
 struct Result {
-    float bias = 0.0f, residual = 0.0f;
+    float bias = 0.0f;
     float2 turn = {1.0f, 0.0f};  // a cosine and a sine; values are not rotated
     Out* to = nullptr;
 
@@ -215,15 +239,9 @@ struct Result {
         }
     }
 
-    __device__ void load_residual() {
-        if (THEN == ADD && to) {
-            residual = *to;
-        }
-    }
-
     // The whole warp calls this. Even lanes hold the first of a pair, and odd lanes the second.
     __device__ void finish(float product) const {
-        float y = product + bias + residual;
+        float y = product + bias;
         bool is_second = lane_id() % 2;
         if constexpr (THEN == ROTATE) {
             float partner = __shfl_xor_sync(ALL_LANES, y, 1);
@@ -232,7 +250,11 @@ struct Result {
             y = y / (1.0f + expf(-y)) * __shfl_xor_sync(ALL_LANES, y, 1);
         }
         if (to && !(THEN == SWIGLU && is_second)) {
+#if THEN == 3
+            atomicAdd(to, y);  // nothing else adds here, but this way the thread need not wait for a load
+#else
             *to = Out(y);
+#endif
         }
     }
 };
@@ -275,7 +297,7 @@ struct Weights {
     __device__ void load(const void* matrix, const float* scales, i64 row, int column) {
         const u32* from = static_cast<const u32*>(matrix) + row * ROW_WORDS + column / SPAN * WORDS;
 #pragma unroll
-        for (int i = 0; i < WORDS; i += 4) {
+        for (int i = 0; i < WORDS && LOAD < 4; i += 4) {
             if constexpr (WORDS == 2) {
                 *reinterpret_cast<uint2*>(word) = __ldcs(reinterpret_cast<const uint2*>(from));
             } else if (LOAD == 0) {
@@ -291,6 +313,16 @@ struct Weights {
             }
         }
         scale = W_BITS < 16 ? scales[row * ceil_div(K, GROUP_SIZE) + column / GROUP_SIZE] : 1.0f;
+    }
+
+    __device__ void fetch(const u32* from) {
+        for (int i = 0; i < WORDS; i += 4) {
+            if constexpr (WORDS == 2) {
+                *reinterpret_cast<uint2*>(word) = *reinterpret_cast<const uint2*>(from);
+            } else {
+                *reinterpret_cast<uint4*>(word + i) = *reinterpret_cast<const uint4*>(from + i);
+            }
+        }
     }
 
     __device__ float dot(const float (&x)[SPAN]) const {
@@ -352,6 +384,32 @@ matvec(const void* matrix, const float* scales, const In* input, const float* ga
     int first_row = blockIdx.x * ROWS;
 
     if (TRIGGER == 0) let_later_kernels_start();
+    extern __shared__ __align__(128) u32 tile[];
+    __shared__ u64 bar;
+#if LOAD >= 4
+    const u32* src = static_cast<const u32*>(matrix) + i64(first_row) * ROW_WORDS;
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+#endif
+#if LOAD == 4 || LOAD == 5
+#pragma unroll
+    for (int j = 0; j < ROWS * ROW_WORDS; j += 4 * THREADS) {
+        int i = j + threadIdx.x * 4;
+        if (LOAD == 4) cp_async(tile + i, src + i);
+        else asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" :: "r"(shared_address(tile + i)), "l"(src + i), "l"(policy) : "memory");
+    }
+    cp_async_commit();
+#elif LOAD >= 6
+    if (threadIdx.x == 0) {
+        u32 b = shared_address(&bar), bytes = ROWS * ROW_WORDS * 4;
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" :: "r"(b) : "memory");
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(b), "r"(bytes) : "memory");
+        if (LOAD == 6) asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" :: "r"(shared_address(tile)), "l"(src), "r"(bytes), "r"(b), "l"(policy) : "memory");
+        else asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" :: "r"(shared_address(tile)), "l"(src), "r"(bytes), "r"(b) : "memory");
+    }
+    __syncthreads();
+#endif
     Weights w[SPANS][ROWS];
     Span<float> gain[SPANS];
 #pragma unroll
@@ -373,13 +431,23 @@ matvec(const void* matrix, const float* scales, const In* input, const float* ga
     }
     wait_for_earlier_kernels();
     if (TRIGGER == 1) let_later_kernels_start();
-    result.load_residual();
 
+    Span<In> raws[SPANS];
+#pragma unroll
+    for (int c = 0; c < SPANS; c++) {
+        raws[c] = Span<In>::load(input + column_of(c));
+    }
+#if LOAD == 4 || LOAD == 5
+    cp_async_wait<0>();
+    if (WORDS != 4) __syncthreads();
+#elif LOAD >= 6
+    asm volatile("{.reg .pred p; W: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], 0; @!p bra W;}" :: "r"(shared_address(&bar)) : "memory");
+#endif
     float sum[ROWS] = {};
     float squares = 0.0f;
 #pragma unroll
     for (int c = 0; c < SPANS; c++) {
-        auto raw = Span<In>::load(input + column_of(c));
+        auto raw = raws[c];
         float x[SPAN];
 #pragma unroll
         for (int i = 0; i < SPAN; i++) {
@@ -391,6 +459,7 @@ matvec(const void* matrix, const float* scales, const In* input, const float* ga
         }
 #pragma unroll
         for (int r = 0; r < ROWS; r++) {
+            if (LOAD >= 4) w[c][r].fetch(tile + r * ROW_WORDS + column_of(c) / SPAN * WORDS);
             sum[r] += w[c][r].dot(x);
         }
     }
@@ -442,10 +511,10 @@ def matvec(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None, early
         32 * warps,
         (matrix, scales, x, layer.gamma, layer.eps, *result(layer, out, slot), next if lines else None, min(lines, next.nbytes // 128) if lines else 0),
         early=early,
-        shared=knob("shared", 0),
+        shared=rows * K * bits // 8 if knob("load", 0) >= 4 else 0,
         W_BITS=bits, T=T, K=K, GROUP_SIZE=GROUP_SIZE, SPAN=span, SPANS=spans, ROWS=rows, WARPS=warps,
         In=x.dtype, Out=out.dtype, NORM=layer.gamma is not None, THEN=layer.then,
-        LOAD=knob("load", 0), BLOCKS=knob("blocks", 1), TRIGGER=knob("trigger", 0), PREFETCH=knob("prefetch", 1) if lines else 0,
+        LOAD=knob("load", 0), BLOCKS=knob("blocks", max(1, knob("resident", 32 if bits > 8 else 16) // warps)), TRIGGER=knob("trigger", 0), PREFETCH=knob("prefetch", 1) if lines else 0,
     )
 
 
@@ -666,7 +735,6 @@ extern "C" __global__ void epilogue(const float* products, const float* biases, 
     int t = blockIdx.x;
     int n = blockIdx.y * blockDim.x + threadIdx.x;
     Result result = n < s.N ? Result(t, n, biases, rotations, positions, cache, out, s) : Result();
-    result.load_residual();
     result.finish(n < s.N ? products[i64(t) * s.N + n] : 0.0f);
 }
 """,
@@ -824,8 +892,46 @@ class Engine:
         ADVANCE(1, 1, (self._token, self._position, self.ids, self.context))
 
 
-from kernel_cookbook.bench.ladder import Recipe
-RECIPE = Recipe([])
+# ---- The recipe's function, and the run ---------------------------------------------------------------------
+
+
+def check_sizes(config: llama.Config) -> None:
+    for name, size, multiple, limit in (
+        ("hidden_size", config.width, 16, MAX_WIDTH),
+        ("intermediate_size", config.hidden, 16, MAX_WIDTH),
+        ("head_dim", config.head_size, 8, MAX_HEAD_SIZE),
+        ("num_attention_heads * head_dim", config.heads * config.head_size, 16, MAX_WIDTH),
+    ):
+        if size % multiple or size > limit:
+            raise ValueError(f"{name} is {size}, and the kernels need a multiple of {multiple} up to {limit}")
+
+
+def from_pretrained(
+    name: str | os.PathLike[str],
+    precision: str = "fp16",
+    *,
+    device: str | torch.device | None = None,
+    context: int | None = None,
+) -> Model:
+    """kc.from_pretrained: checks the arguments and the checkpoint, and builds the best rung for the device."""
+    loading.check_precision(precision)
+    device = loading.choose_device(device)
+    checkpoint = Checkpoint(name)
+    config = llama.read_config(checkpoint)
+    config = replace(config, context=loading.choose_context(context, config.context))
+    check_sizes(config)
+    with loading.making_room(config.parameters, config.cache_elements, precision, device):
+        model = pack(llama.read_weights(checkpoint, config), precision, device)
+        engine = Engine(model, split=True, early=card_of(device).arch >= EARLY_LAUNCH_ARCH)
+    return Model(engine, checkpoint)
+
+
+RUNGS = [
+    Rung("fused", "a kernel a matrix, in a graph", Engine),
+    Rung("split", "a long context on all SMs", partial(Engine, split=True)),
+    Rung("overlapped", "weights load before the input exists", partial(Engine, split=True, early=True)),
+]
+RECIPE = LlamaRecipe(RUNGS, pack, reference, check_sizes, from_pretrained).recipe()
 
 if __name__ == "__main__":
     main(RECIPE)

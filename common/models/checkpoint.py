@@ -143,6 +143,13 @@ class Checkpoint:
             raise ValueError(f"{self.name!r}: {key} must be an integer or a list of them, not {found!r}")
         return tuple(token for token in ids if 0 <= token < vocabulary)
 
+    def optional_file(self, name: str) -> Path | None:
+        """None also if it is not cached and there is no network: a checkpoint without it still loads offline."""
+        try:
+            return self.files.find(name)
+        except HubUnreachable:
+            return None
+
     def __contains__(self, key: str) -> bool:
         return key in self._shards
 
@@ -161,10 +168,7 @@ class Checkpoint:
 
     @cached_property
     def _generation_config(self) -> dict[str, Any]:
-        try:
-            path = self.files.find("generation_config.json")
-        except HubUnreachable:  # optional, so a cached checkpoint without it still loads offline
-            path = None
+        path = self.optional_file("generation_config.json")
         return read_json(path) if path else {}
 
     @cached_property

@@ -8,22 +8,24 @@ from collections.abc import Callable
 
 from ..bench import Session
 from ..bench.runner import describe
+from .families import GPT2, Family
 from .loading import PRECISIONS, check_precision
 from .model import Model
 
-DEFAULT_MODEL = "gpt2"
-DEFAULT_PROMPT = "The quick brown fox"
+DEFAULT_PROMPT, DEFAULT_QUESTION = "The quick brown fox", "Why is the sky blue?"
 DEFAULT_TOKENS, SIMULATED_TOKENS = 64, 8
-WRITING_FLAGS = ("prompt", "max_tokens", "temperature", "top_k", "top_p", "seed")
+SETTINGS = ("max_tokens", "temperature", "top_k", "top_p", "seed")
+WRITING_FLAGS = ("prompt", "chat", *SETTINGS)
 MEASURING_FLAGS = ("check", "full", "compile", "lines", "rung", "json", "emit_cuda")
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: argparse.ArgumentParser, family: Family = GPT2) -> None:
     add = parser.add_argument_group("the model").add_argument
-    add("--model", metavar="NAME", help=f"a hub name or a folder (default: {DEFAULT_MODEL})")
+    add("--model", metavar="NAME", help=f"a hub name or a folder (default: {family.default})")
     add("--precision", metavar="NAME", help=f"{', '.join(PRECISIONS)} (default: fp16)")
     add = parser.add_argument_group("writing text, instead of measuring").add_argument
     add("--prompt", metavar="TEXT", help="continue this text")
+    add("--chat", action="store_true", help="answer it instead, through the checkpoint's chat template")
     add("--max-tokens", type=int, metavar="N", help=f"default: {DEFAULT_TOKENS}; simulated, {SIMULATED_TOKENS}")
     add("--temperature", type=float, metavar="T", help="default: 0, greedy; 1 with --top-k, --top-p or --seed")
     add("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
@@ -64,20 +66,20 @@ def wants_text(session: Session) -> bool:
     return bool(writing) or (session.simulated and flags.model is not None and not measuring)
 
 
-def write_text(session: Session, load: Callable[[str], Model]) -> None:
+def write_text(session: Session, load: Callable[[str], Model], family: Family = GPT2) -> None:
     """The text goes to standard output, and everything else to standard error."""
     flags = session.flags
     print(describe(session), file=sys.stderr)
-    model = load(DEFAULT_MODEL if flags.model is None else flags.model)
-    prompt = DEFAULT_PROMPT if flags.prompt is None else flags.prompt
-    settings = {name: getattr(flags, name) for name in WRITING_FLAGS[1:] if getattr(flags, name) is not None}
+    model = load(family.default if flags.model is None else flags.model)
+    prompt = (DEFAULT_QUESTION if flags.chat else DEFAULT_PROMPT) if flags.prompt is None else flags.prompt
+    settings = {name: getattr(flags, name) for name in SETTINGS if getattr(flags, name) is not None}
     settings.setdefault("max_tokens", SIMULATED_TOKENS if session.simulated else DEFAULT_TOKENS)
     settings.setdefault("temperature", 1.0 if settings.keys() & {"top_k", "top_p", "seed"} else 0.0)
 
     start = time.perf_counter()
     with warnings.catch_warnings(record=True) as notes:
-        pieces = model.stream(prompt, **settings)
-        _show(prompt)
+        pieces = (model.stream_chat if flags.chat else model.stream)(prompt, **settings)
+        _show("" if flags.chat else prompt)
         for piece in pieces:
             _show(piece)
     _show("\n")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from numbers import Integral
 
 import torch
 
@@ -11,6 +12,7 @@ from .progress import working
 
 # The dtype of the KV cache, of prefill's activations and, but for INT8, of the weights.
 PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "int8": torch.float16}
+DEFAULT_CONTEXT = 8192
 
 
 def check_precision(precision: object) -> None:
@@ -40,6 +42,17 @@ def choose_device(device: str | torch.device | None) -> torch.device:
         raise ValueError(f"device is {device!r}, but torch finds {found} GPUs: 'cpu' runs on the simulator")
     card_of(chosen)  # refuses a card that is too old
     return torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
+
+
+def choose_context(context: int | None, trained: int) -> int:
+    """The cache is allocated whole, and a model's own limit can be far more than most prompts need."""
+    if context is None:
+        return min(trained, DEFAULT_CONTEXT)
+    if isinstance(context, bool) or not isinstance(context, Integral):
+        raise TypeError(f"context must be an integer, not {type(context).__name__}")
+    if not 0 < context <= trained:
+        raise ValueError(f"context must be from 1 to the model's {trained}, not {context}")
+    return int(context)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..inputs import check_number
 from ..workload import admit
+from .chat import ChatTemplate, Messages
 from .checkpoint import Checkpoint
 from .generation import Engine, Sampling, batches
 from .progress import working
@@ -50,6 +51,12 @@ class Model:
         if self._checkpoint is None:
             raise ValueError("this model has no tokenizer: use generate_ids")
         return Tokenizer(self._checkpoint)
+
+    @functools.cached_property
+    def chat_template(self) -> ChatTemplate:
+        if self._checkpoint is None:
+            raise ValueError("this model has no chat template: use generate_ids")
+        return ChatTemplate(self._checkpoint)
 
     @overload
     def generate(
@@ -89,8 +96,9 @@ class Model:
         of a list run together, and each draws as it would alone.
         """
         prompts = prompt if isinstance(prompt, list | tuple) else [prompt]
-        runs = self._runs(list(map(self._encode, prompts)), max_tokens, temperature, top_k, top_p, seed)
-        texts = list(map(self.tokenizer.decode, map(list, runs)))
+        encoded = list(map(self._encode, prompts))
+        runs = self._runs(encoded, max_tokens, temperature, top_k, top_p, seed)
+        texts = list(map("".join, map(self.tokenizer.pieces, map(list, runs), encoded)))
         return texts if prompts is prompt else texts[0]
 
     def generate_ids(
@@ -121,7 +129,27 @@ class Model:
         seed: int | None = None,
     ) -> Iterator[str]:
         """As `generate`, in pieces as they are made. A piece never ends inside a character."""
-        (run,) = self._runs([self._encode(prompt)], max_tokens, temperature, top_k, top_p, seed)
+        ids = self._encode(prompt)
+        (run,) = self._runs([ids], max_tokens, temperature, top_k, top_p, seed)
+        return self.tokenizer.pieces(run, after=ids)
+
+    def chat(self, messages: Messages, **settings: Any) -> str:
+        """The assistant's answer to a string, or to a list of {"role", "content"}. Settings as for `generate`."""
+        return "".join(self.stream_chat(messages, **settings))
+
+    def stream_chat(
+        self,
+        messages: Messages,
+        *,
+        max_tokens: int = 64,
+        temperature: float = 1.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+    ) -> Iterator[str]:
+        """As `chat`, in pieces as they are made."""
+        ids = self.tokenizer.encode(self.chat_template.render(messages), add_special_tokens=False)
+        (run,) = self._runs([self._check_ids("messages", ids)], max_tokens, temperature, top_k, top_p, seed)
         return self.tokenizer.pieces(run)
 
     def logits(self, token_ids: Ids) -> Tensor:

@@ -4,7 +4,7 @@ import argparse
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
@@ -21,17 +21,15 @@ from ..bench.timing import tensors_in
 from ..bench.verify import run_guarded
 from ..compiler import CompileError
 from ..kernel import planning, precompile
-from . import accuracy, demo, gpt2, gpt2_peers, trials
+from . import accuracy, demo, gpt2_peers, trials
 from .checkpoint import HubUnreachable
+from .families import GPT2, Family
 from .generation import Sampling
 from .loading import PRECISIONS
 from .model import Model
 from .subject import ACCURACY_TOKENS, NEW_TOKENS, PROMPT, Subject, library_logits, load_subject, verified_peers
 
-CHECKED = gpt2.Config(width=48, heads=2, layers=2, hidden=264, vocabulary=203, context=40)  # all off the tiles
-COUNTED = gpt2.Config(width=256, heads=4, layers=2, hidden=1024, vocabulary=512, context=32)
 LONG_PROMPT = 512
-INT8_KL = 5e-3  # the most that quantisation may cost the default model
 
 
 @dataclass(frozen=True)
@@ -39,10 +37,11 @@ class ModelRecipe:
     """What the studies need from the recipe. A rung's run(packed) builds an engine."""
 
     rungs: Sequence[Rung]
-    pack: Callable[[gpt2.Weights, str, torch.device], Any]
+    pack: Callable[[Any, str, torch.device], Any]
     reference: Callable[[Any, Sequence[int]], Tensor]
-    check_sizes: Callable[[gpt2.Config], None]
+    check_sizes: Callable[[Any], None]
     from_pretrained: Callable[..., Model]
+    family: Family = GPT2
 
     def recipe(self) -> Recipe:
         studies = [
@@ -52,7 +51,7 @@ class ModelRecipe:
             Study("precisions", self.precisions),
             Study("accuracy", self.accuracy),
         ]
-        return Recipe([], studies, demo.add_flags, self.begin)
+        return Recipe([], studies, partial(demo.add_flags, family=self.family), self.begin)
 
     # ---- The flags
 
@@ -65,7 +64,8 @@ class ModelRecipe:
         precision = demo.main_precision(flags)
         if demo.wants_text(session):
             try:
-                demo.write_text(session, partial(self.from_pretrained, precision=precision, device=session.device))
+                load = partial(self.from_pretrained, precision=precision, device=session.device)
+                demo.write_text(session, load, self.family)
                 return True
             except HubUnreachable as error:
                 if flags.model is not None or session.simulated:
@@ -74,10 +74,13 @@ class ModelRecipe:
         elif flags.model is not None:
             if not demo.is_timed(session) or flags.emit_cuda:
                 raise ValueError("--model does not apply: checks, counts and source use a tiny random model")
-            load_subject(flags.model, self.check_sizes)
+            self._subject(session)
         if flags.emit_cuda:
             self._emit_cuda(session)
         return bool(flags.emit_cuda)
+
+    def _subject(self, session: Session) -> Subject:
+        return load_subject(session.flags.model, self.check_sizes, self.family)
 
     def _rungs(self, flags: argparse.Namespace) -> list[Rung]:
         names = [rung.name for rung in self.rungs]
@@ -87,10 +90,12 @@ class ModelRecipe:
 
     def _emit_cuda(self, session: Session) -> None:
         """Each variant of each kernel that a prefill and a step launch, borrowed ones included."""
-        folder = session.flags.emit_cuda
+        folder, config = session.flags.emit_cuda, self.family.counted
         folder.mkdir(parents=True, exist_ok=True)
         with planning():
-            packed = self.pack(gpt2.random_weights(COUNTED), demo.main_precision(session.flags), session.device)
+            packed = self.pack(
+                self.family.model.random_weights(config), demo.main_precision(session.flags), session.device
+            )
         for rung in self._rungs(session.flags):
             with planning() as launches:
                 try:
@@ -99,7 +104,7 @@ class ModelRecipe:
                     print(f"{rung.name} skipped: {reason}")
             for number, launch in enumerate({launch.variant: launch for launch in launches}.values(), 1):
                 file = folder / f"{rung.name}.{number:02}.{launch.variant.name}.cu"
-                how = f"// Launched as <<<{launch.grid}, {launch.block}, {launch.shared}>>> for {COUNTED}.\n"
+                how = f"// Launched as <<<{launch.grid}, {launch.block}, {launch.shared}>>> for {config}.\n"
                 file.write_text(how + launch.variant.source, "utf-8")
                 print(file)
 
@@ -107,34 +112,32 @@ class ModelRecipe:
 
     def checks(self, session: Session) -> Iterator[Table]:
         """Prefill, teacher-forced steps and free generation, for every rung in every precision."""
-        subject = Subject.random("a tiny random model", CHECKED)
+        subject = Subject.random("a tiny random model", self.family.checked, self.family)
         rows: list[Row] = []
         rungs = self._rungs(session.flags)
-        self._precompile(session, CHECKED, [5])
+        self._precompile(session, self.family.checked, [5])
         for precision in demo.precisions(session.flags):
             packed = self.pack(subject.weights, precision, session.device)
             for rung in rungs:
-                with _reported(Row(f"{rung.name} {precision}", rung.idea), rows) as row:
+                with reported(Row(f"{rung.name} {precision}", rung.idea), rows) as row:
                     run_guarded(self._verify, row, rung, packed, precision, subject.ids[:7], 5, 2)
         yield Table("decode", subject.label, rows, kind="checked")
 
     def counts(self, session: Session) -> Iterator[Table | Finding]:
         if not session.simulated or session.flags.check:
             return
-        subject, precision = (
-            Subject.random("one step of a small random model", COUNTED),
-            demo.main_precision(session.flags),
-        )
-        packed, ids = self.pack(subject.weights, precision, session.device), subject.ids[:1]
+        config, precision = self.family.counted, demo.main_precision(session.flags)
+        subject = Subject.random("one step of a small random model", config, self.family)
+        packed, ids = self.pack(subject.weights, precision, session.device), subject.ids[: self.family.counted_ids]
         rows: list[Row] = []
         launched: list[list[str | int]] = []
         for rung in self._rungs(session.flags):
-            with _reported(Row(rung.name, rung.idea), rows) as row:
+            with reported(Row(rung.name, rung.idea), rows) as row:
                 engine = rung.run(packed)
                 engine.start(ids, Sampling())
                 with simulator.counting() as counts:
                     engine.step()
-                verdict = trials.compare_logits(engine.step_logits, self.reference(packed, ids), precision)
+                verdict = trials.compare_logits(engine.step_logits, self._expect(packed, ids, 1), precision)
                 row.error, row.bound = verdict.error, verdict.bound
                 row.counts = {name: getattr(counts, name) for name in COUNTS}
                 row.worst_lines = [asdict(line) for line in counts.worst_lines(WORST_LINES)]
@@ -142,22 +145,34 @@ class ModelRecipe:
                     engine.step()
                 launched.append([rung.name, len(launches)])
         yield Table("decode", f"{precision}, {subject.label}", rows, kind="counted")
-        note = (
-            "Fusion saves launches. It adds reads, as every block repeats the norm, but a GPU's caches serve"
-            ' those. For real text, add --prompt "The quick brown fox".'
-        )
-        yield Finding(f"Kernels in a step of {COUNTED.layers} blocks", ["rung", "launches"], launched, note)
+        note = f'{self.family.counts_note} For real text, add --prompt "{demo.DEFAULT_PROMPT}".'
+        yield Finding(f"Kernels in a step of {config.layers} blocks", ["rung", "launches"], launched, note)
 
-    def _precompile(self, session: Session, config: gpt2.Config, prompts: Sequence[int]) -> None:
+    def _precompile(
+        self, session: Session, config: Any, prompts: Sequence[int], precisions: Sequence[str] = ()
+    ) -> None:
         """Compiles on all cores what the studies will launch. One block has all the kernels of any number."""
-        weights, flags = gpt2.random_weights(replace(config, layers=1), session.device), session.flags
+        weights, flags = self.family.model.random_weights(replace(config, layers=1), session.device), session.flags
 
         def launch(precision: str) -> None:
             packed = self.pack(weights, precision, session.device)
             for rung, prompt in itertools.product(self._rungs(flags), prompts):
-                _launch_everything(rung, packed, min(prompt, config.context))
+                with suppress(Unsupported):
+                    _launch_everything(rung, packed, min(prompt, config.context))
 
-        precompile(partial(launch, precision) for precision in demo.precisions(flags))
+        precompile(partial(launch, precision) for precision in precisions or demo.precisions(flags))
+
+    def _best(self, packed: Any) -> Rung:
+        """The last rung that takes this model on this card."""
+        for rung in self.rungs[:0:-1]:
+            with suppress(Unsupported), planning():
+                rung.run(packed)
+                return rung
+        return self.rungs[0]
+
+    def _expect(self, packed: Any, ids: Sequence[int], last: int) -> Tensor:
+        """The reference's logits after each of the last ids."""
+        return self.reference(packed, ids)[-last:]
 
     def _verify(
         self, row: Row, rung: Rung, packed: Any, precision: str, ids: list[int], prompt: int, count: int
@@ -167,9 +182,9 @@ class ModelRecipe:
         generate = partial(Model(engine).generate_ids, ids[:prompt], max_tokens=count, temperature=0)
         generate()  # the first run records any graphs, and the later ones replay them
         tokens = generate()
-        expected = self.reference(packed, ids[:prompt] + tokens[:-1])[prompt - 1 :]
+        expected = self._expect(packed, ids[:prompt] + tokens[:-1], count)
         trials.check_greedy(tokens, expected, trials.bound_for(precision))
-        expected = self.reference(packed, ids)[prompt - 1 :]
+        expected = self._expect(packed, ids, len(ids) - prompt + 1)
         verdict = trials.compare_logits(trials.decode_logits(engine, ids, prompt), expected, precision)
         row.error, row.bound = verdict.error, verdict.bound
         return engine, generate
@@ -179,30 +194,28 @@ class ModelRecipe:
     def speed(self, session: Session) -> Iterator[Table]:
         if not demo.is_timed(session):
             return
-        flags, subject = session.flags, load_subject(session.flags.model, self.check_sizes)
+        flags, subject = session.flags, self._subject(session)
         precision, rungs = demo.main_precision(flags), self._rungs(flags)
         self._precompile(session, subject.weights.config, [PROMPT, LONG_PROMPT, ACCURACY_TOKENS])
         packed = self.pack(subject.weights, precision, session.device)
         rows: list[Row] = []
         entries = []
         for rung in rungs:
-            with _reported(Row(rung.name, rung.idea), rows) as row:
+            with reported(Row(rung.name, rung.idea), rows) as row:
                 _, generate = self._verify(row, rung, packed, precision, subject.ids[:48], PROMPT, NEW_TOKENS)
                 entries.append((row, generate))
         for row, peer in verified_peers(subject, precision, session):
             rows.append(row)
             if peer:
                 entries.append((row, peer))
-        for (row, _), timing in zip(entries, trials.race([generate for _, generate in entries])):
-            row.microseconds, row.spread = timing.microseconds / NEW_TOKENS, timing.spread
-            row.rate = 1e6 / row.microseconds
+        trials.time_rows(entries, NEW_TOKENS)
         case = f"{subject.label}, {precision}, {PROMPT} tokens in and {NEW_TOKENS} out, greedy; wall clock a token"
-        yield Table("decode", case + (" (peers in fp16)" if precision == "int8" else ""), rows, "tokens/s")
+        yield Table("decode", case + (" (peers in fp16)" if precision.startswith("int") else ""), rows, "tokens/s")
 
     def precisions(self, session: Session) -> Iterator[Finding]:
         if not demo.is_timed(session) or session.flags.rung:
             return
-        subject = load_subject(session.flags.model, self.check_sizes)
+        subject = self._subject(session)
         bandwidth = measure_ceilings(session.device).read_gb_s
         long_prompt = min(LONG_PROMPT, len(subject.ids) - 1)
         rows = [
@@ -212,20 +225,20 @@ class ModelRecipe:
         columns = ["precision", "tokens/s", "with top-p 0.95", "weights", "KV cache", "bandwidth used"]
         columns += [f"first token of {PROMPT}", f"of {long_prompt}"]
         note = f"Bandwidth used: the matrices' bytes a second, over a plain read's {bandwidth:.0f} GB/s."
-        yield Finding(f"The {self.rungs[-1].name} rung in each precision: {subject.label}", columns, rows, note)
+        yield Finding(f"The best rung in each precision: {subject.label}", columns, rows, note)
 
     def _speeds(
         self, subject: Subject, precision: str, device: torch.device, long_prompt: int, bandwidth: float
     ) -> list[str | float]:
-        rung, ids = self.rungs[-1], subject.ids
         packed = self.pack(subject.weights, precision, device)
+        rung, ids = self._best(packed), subject.ids
         engine, greedy = self._verify(Row(rung.name), rung, packed, precision, ids[:48], PROMPT, NEW_TOKENS)
         generate = Model(engine).generate_ids
         sampled = partial(generate, ids[:PROMPT], max_tokens=NEW_TOKENS, top_p=0.95, seed=0)
         short, long = (partial(generate, ids[:n], max_tokens=1, temperature=0) for n in (PROMPT, long_prompt))
         sampled()
         long()
-        expected = self.reference(packed, ids[:long_prompt])[-1:]
+        expected = self._expect(packed, ids[:long_prompt], 1)
         trials.compare_logits(trials.decode_logits(engine, ids[:long_prompt], long_prompt), expected, precision)
 
         times = [timing.microseconds for timing in trials.race([greedy, sampled, short, long])]
@@ -238,14 +251,15 @@ class ModelRecipe:
     def accuracy(self, session: Session) -> Iterator[Finding]:
         if not demo.is_timed(session) or session.flags.rung:
             return
-        subject, device = load_subject(session.flags.model, self.check_sizes), session.device
+        subject, device = self._subject(session), session.device
         if subject.checkpoint is None:
             raise Unsupported("it needs real weights")
         ids, installed = subject.ids, gpt2_peers.has_transformers()
         expected = library_logits(subject, device, torch.float32)(ids)
         results, faults = {}, []
         for precision in demo.precisions(session.flags):
-            engine = self.rungs[-1].run(self.pack(subject.weights, precision, device))
+            packed = self.pack(subject.weights, precision, device)
+            engine = self._best(packed).run(packed)
             tokens = Model(engine).generate_ids(ids[:PROMPT], max_tokens=NEW_TOKENS, temperature=0)
             prefill = accuracy.mean_kl(expected, engine.logits(ids))
             logits = trials.decode_logits(engine, ids)
@@ -255,7 +269,7 @@ class ModelRecipe:
                 accuracy.perplexity(logits, ids),
                 tokens,
             )
-            del engine, logits
+            del packed, engine, logits
 
         rows: list[list[str | float]] = []
         in_fp32 = library_logits(subject, device, torch.float32)
@@ -265,7 +279,7 @@ class ModelRecipe:
             theirs = None
             if precision in ("fp16", "bf16"):
                 theirs = accuracy.mean_kl(expected, library_logits(subject, device, PRECISIONS[precision])(ids))
-            limit = INT8_KL if precision == "int8" and session.flags.model is None else theirs
+            limit = self.family.most_kl.get(precision, theirs) if session.flags.model is None else theirs
             if limit is not None and not (prefill <= limit and decode <= limit):
                 faults.append(f"in {precision}, KL is {prefill:.1e} and {decode:.1e}, above {limit:.1e}")
             if precision == "fp32" and same < NEW_TOKENS:
@@ -296,7 +310,7 @@ def _launch_everything(rung: Rung, packed: Any, prompt: int) -> None:
 
 
 @contextmanager
-def _reported(row: Row, rows: list[Row]) -> Iterator[Row]:
+def reported(row: Row, rows: list[Row]) -> Iterator[Row]:
     """Adds the row, and writes in it why the work inside stopped, if it did."""
     rows.append(row)
     try:

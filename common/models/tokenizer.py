@@ -35,19 +35,20 @@ class Tokenizer:
         self._codec.no_truncation()
         self._codec.no_padding()
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Some tokenizers add a start token. A chat template has written its own."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"the prompt is not valid Unicode: {error}") from None
-        return self._codec.encode(text).ids
+        return self._codec.encode(text, add_special_tokens=add_special_tokens).ids
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._codec.decode(list(ids), skip_special_tokens=False)
 
-    def pieces(self, ids: Iterable[int]) -> Iterator[str]:
-        """Pieces of text that join to decode(ids). A character split over tokens waits for its last byte."""
-        shown: list[int] = []  # the ids of the last piece: some decoders spell a token by what precedes it
+    def pieces(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
+        """The text that ids add to those of `after`. A character split over tokens waits for its last byte."""
+        shown = list(after)  # the ids of the last piece: some decoders spell a token by what precedes it
         waiting: list[int] = []
         for token in ids:
             waiting.append(token)

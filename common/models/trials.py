@@ -7,6 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from ..bench.results import Row
 from ..bench.timing import Timing
 from ..bench.verify import BOUNDS, Mismatch, Verdict, compare
 from .generation import Engine, Sampling
@@ -61,10 +62,10 @@ def check_greedy(tokens: Sequence[int], expected: Tensor, bound: float) -> None:
         raise Mismatch(f"new token {at} is {tokens[at]}, and the reference's is {int(rows[at].argmax())}")
 
 
-def race(calls: Sequence[Callable[[], object]]) -> list[Timing]:
+def race(calls: Sequence[Callable[[], object]], laps: int = ROUNDS) -> list[Timing]:
     """The wall clock of each call, which must be warmed up. They take turns, and slow ones get fewer."""
     samples: list[list[float]] = [[] for _ in calls]
-    for lap in range(ROUNDS):
+    for lap in range(laps):
         for call, microseconds in zip(calls, samples):
             if lap < SLOW_ROUNDS or min(microseconds) < 1e6 * SLOW_SECONDS:
                 torch.cuda.synchronize()
@@ -73,6 +74,13 @@ def race(calls: Sequence[Callable[[], object]]) -> list[Timing]:
                 torch.cuda.synchronize()
                 microseconds.append(1e6 * (time.perf_counter() - start))
     return list(map(Timing.of, samples))
+
+
+def time_rows(entries: Sequence[tuple[Row, Callable[[], object]]], tokens: int, laps: int = ROUNDS) -> None:
+    """Races generations of so many tokens, and writes each one's time a token into its row."""
+    for (row, _), timing in zip(entries, race([generate for _, generate in entries], laps)):
+        row.microseconds, row.spread = timing.microseconds / tokens, timing.spread
+        row.rate = 1e6 / row.microseconds
 
 
 def _centred(logits: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from kernel_cookbook.cards import simulating
 from kernel_cookbook.kernel import Kernel, planning
 from kernel_cookbook.loader import load_recipe, recipe_paths
 from kernel_cookbook.models import PRECISIONS, Sampling, gpt2
-from kernel_cookbook.models.studies import CHECKED
+from kernel_cookbook.models.families import GPT2
 from kernel_cookbook.simulator.parse import parse
 
 import numpy as np
@@ -79,7 +79,7 @@ def launch_everything(recipe):
                 rung.run(*ladder.draw(case, CPU))
     if not recipe.RECIPE.ladders:
         for precision in PRECISIONS:
-            engine = recipe.Engine(recipe.pack(gpt2.random_weights(CHECKED), precision, CPU))
+            engine = recipe.Engine(recipe.pack(gpt2.random_weights(GPT2.checked), precision, CPU))
             engine.start([0] * 5, Sampling())
             engine.step()
 
