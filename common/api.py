@@ -203,10 +203,27 @@ def sample(
 
 
 def from_pretrained(
-    name: str | os.PathLike[str], precision: str = "fp16", *, device: str | torch.device | None = None
+    name: str | os.PathLike[str],
+    precision: str = "fp16",
+    *,
+    device: str | torch.device | None = None,
+    context: int | None = None,
 ) -> Model:
-    """Loads GPT-2 from a hub name or a folder, as "fp32", "fp16", "bf16" or "int8"; on the GPU if there is one."""
-    model = load_recipe("08").from_pretrained(name, precision, device=device)
+    """Loads GPT-2, Llama or Qwen2 from a hub name or a folder; on the GPU if there is one.
+
+    precision is "fp32", "fp16", "bf16", "int8" or "int4". `context` is how many tokens the cache of a Llama or
+    Qwen2 holds: by default the model's own limit, but at most 8192.
+    """
+    from .models import families, loading
+    from .models.checkpoint import Checkpoint
+
+    loading.check_precision(precision)  # before anything is downloaded
+    device = loading.choose_device(device)
+    family = families.family_of(Checkpoint(name))
+    if context is not None and family is families.GPT2:
+        raise ValueError("context cannot be chosen for GPT-2, whose cache is small: leave it out")
+    options = {} if context is None else {"context": context}
+    model = load_recipe(family.recipe).from_pretrained(name, precision, device=device, **options)
     model.batch_with(lambda engine: load_recipe("15").Server(engine.model))
     return model
 

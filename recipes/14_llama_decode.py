@@ -155,7 +155,7 @@ def row_orders(config: llama.Config, device: torch.device) -> tuple[Tensor, Tens
 def pack(weights: llama.Weights, precision: str, device: torch.device) -> Packed:
     config, T = weights.config, PRECISIONS[precision]
     qkv_rows, mlp_rows = row_orders(config, device)
-    bits = {"int8": 8, "int4": 4}.get(precision)
+    bits = loading.WEIGHT_BITS.get(precision)
 
     def move(x: Tensor, dtype: torch.dtype = T) -> Tensor:
         return x.to(device).to(dtype).contiguous()

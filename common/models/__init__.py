@@ -1,12 +1,17 @@
 """Everything around a model but its kernels.
 
-checkpoint   files, from a folder or the hub      gpt2         GPT-2's weights, and its forward pass in torch
-tokenizer    text to ids and back                 gpt2_peers   the decoders that ours is timed against
-loading      precision, device and memory         accuracy     KL and perplexity on a fixed text
-generation   the loop that drives an engine       trials       verifies and times one engine
-model        what kc.from_pretrained returns      studies      the tables of a model recipe
-progress     what the simulator is doing          demo         its flags, and --prompt
-                                                  subject      the model it studies, real or random
+Running a model                                       Measuring one
+checkpoint   files, from a folder or the hub          accuracy        KL and perplexity on a fixed text
+families     which architecture a checkpoint has      trials          verifies and times one engine
+gpt2, llama  weights, and the forward pass in torch   subject         the model under study, real or random
+tokenizer    text to ids and back                     *_peers         the decoders that ours is timed against
+chat         a conversation to a prompt               studies         the tables of a model recipe
+loading      precision, device and memory             llama_studies   those on the shapes of larger models
+generation   the loop that drives an engine           serving_*       those of recipe 15
+graphs       records and replays an engine's work     demo            a model recipe's flags, and --prompt
+requests     what a server of many prompts is asked
+progress     what the simulator is doing
+model        what kc.from_pretrained returns
 """
 
 from .generation import Engine, Sampling

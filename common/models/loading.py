@@ -10,8 +10,15 @@ from ..cards import card_of
 from ..workload import admit
 from .progress import working
 
-# The dtype of the KV cache, of prefill's activations and, but for INT8, of the weights.
-PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "int8": torch.float16}
+# The dtype of the KV cache, of prefill's activations and, unless they are integers, of the weights.
+PRECISIONS = {
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "int8": torch.float16,
+    "int4": torch.float16,
+}
+WEIGHT_BITS = {"int8": 8, "int4": 4}
 DEFAULT_CONTEXT = 8192
 
 
@@ -19,8 +26,6 @@ def check_precision(precision: object) -> None:
     choices = ", ".join(map(repr, PRECISIONS))
     if not isinstance(precision, str):
         raise TypeError(f"precision must be one of the strings {choices}, not {precision!r}")
-    if precision == "int4":
-        raise ValueError(f"precision 'int4' is not implemented: choose from {choices}")
     if precision not in PRECISIONS:
         raise ValueError(f"precision must be one of {choices}, not {precision!r}")
 
@@ -59,9 +64,9 @@ def choose_context(context: int | None, trained: int) -> int:
 def making_room(parameters: int, cache_elements: int, precision: str, device: torch.device) -> Iterator[None]:
     """Surrounds the building of an engine. Refuses at once a model that cannot fit, or be quantised in time."""
     size = PRECISIONS[precision].itemsize
-    quantised = parameters if precision == "int8" else 0
+    quantised = parameters if precision in WEIGHT_BITS else 0
     if device.type == "cuda":
-        needed = (quantised or parameters * size) + cache_elements * size
+        needed = parameters * WEIGHT_BITS.get(precision, 8 * size) // 8 + cache_elements * size
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         free = torch.cuda.mem_get_info(device)[0] + unused
         if needed > free:
