@@ -29,7 +29,7 @@ def cp_async(op: Op) -> Step:
     op.ignore(*CACHE_HINTS)
     destination, source = op.pointer(operands[0]), op.pointer(operands[1])
     width = op.shared_width = int(operands[2], 0)
-    last = op.source.scope.registers.get(operands[-1])
+    last = op.source.scope.register(operands[-1])
     skips = last is not None and last.type == "pred"  # in place of a size, a predicate may say "all zeros"
     read_size = op.reader(operands[-1], "pred" if skips else "u32")
 

@@ -11,6 +11,8 @@ its operands, and returns the closure; a modifier that nobody took is an error.
 
 import re
 from collections.abc import Callable
+from functools import cache
+from operator import setitem
 from typing import Any
 
 import numpy as np
@@ -46,35 +48,36 @@ class Op:
     """An instruction, and what decoding finds out about it."""
 
     step: Step
+    last_uses: tuple[str, ...] = ()  # registers that nothing reads after this instruction
+    gate: Gate | None = None
+    # For an instruction that waits for a signal: what its threads do first, which of them have had the
+    # signal, and what to tell the user if it never comes.
+    on_arrival: Step | None = None
+    signal: Callable[[Machine], Array] | None = None
+    explain: Callable[[Machine, tuple[int, int]], str] | None = None
+    needs_clocks = False  # races.py alone cannot judge a kernel that has it
+    delivers_late = False  # its results may be used only after a wait
+    polls = False  # it can read what another thread writes during the launch
+    shared_width = 0  # the bytes a thread may touch in shared memory
+    flops = tensor_flops = 0  # for each thread
 
     def __init__(self, source: Instruction, symbols: dict[str, int]) -> None:
         self.source, self.symbols = source, symbols
         self.operands, self.where = source.operands, source.where
-        self.opcode, *self.modifiers = source.name.split(".")
+        self.opcode, *self.modifiers = _split(source.name)
         self.reads: dict[str, np.dtype[Any]] = {}
         self.writes: dict[str, np.dtype[Any]] = {}
-        self.last_uses: tuple[str, ...] = ()  # registers that nothing reads after this instruction
-        self.gate: Gate | None = None
-        # For an instruction that waits for a signal: what its threads do first, which of them have had the
-        # signal, and what to tell the user if it never comes.
-        self.on_arrival: Step | None = None
-        self.signal: Callable[[Machine], Array] | None = None
-        self.explain: Callable[[Machine, tuple[int, int]], str] | None = None
-        self.needs_clocks = False  # races.py alone cannot judge a kernel that has it
-        self.delivers_late = False  # its results may be used only after a wait
-        self.polls = False  # it can read what another thread writes during the launch
-        self.shared_width = 0  # the bytes a thread may touch in shared memory
-        self.flops = self.tensor_flops = 0  # for each thread
 
     def unsupported(self, what: str) -> UnsupportedInstruction:
         return UnsupportedInstruction(f"{self.where}: the simulator does not know {what} `{self.source.name}`")
 
     def take(self, *choices: str) -> str | None:
         """Removes and returns the first modifier that is one of `choices`."""
-        found = next((modifier for modifier in self.modifiers if modifier in choices), None)
-        if found:
-            self.modifiers.remove(found)
-        return found
+        for modifier in self.modifiers:
+            if modifier in choices:
+                self.modifiers.remove(modifier)
+                return modifier
+        return None
 
     def require(self, *choices: str) -> str:
         found = self.take(*choices)
@@ -91,46 +94,35 @@ class Op:
 
     def reader(self, operand: str, type: str) -> Reader:
         """A function that fetches a register, a number or a variable's address as `type`."""
-        dtype = DTYPES[type]
         if operand.startswith("!"):
             positive = self.reader(operand[1:], type)
             return lambda registers: ~positive(registers)
-        if register := self.source.scope.registers.get(operand):
-            name, held = register.name, DTYPES[register.type]
+        if register := self.source.scope.register(operand):
+            name, held = register
         elif SPECIAL_REGISTER.fullmatch(operand):
-            name, held = operand, DTYPES["u32"]
+            name, held = operand, "u32"
         else:
-            constant = self.constant(operand, dtype)
+            constant = self.constant(operand, DTYPES[type])
             return lambda registers: constant
-        self.reads[name] = held
-        if held.itemsize == dtype.itemsize:
-            return lambda registers: registers[name].view(dtype)
-        wide, narrow = np.dtype(f"u{held.itemsize}"), np.dtype(f"u{dtype.itemsize}")
-        return lambda registers: registers[name].view(wide).astype(narrow).view(dtype)
+        self.reads[name] = DTYPES[held]
+        return _reader(name, held, type)
 
     def constant(self, operand: str, dtype: np.dtype[Any]) -> Array:
         symbol, _, offset = operand.partition("+")
-        value = self.symbols[symbol] + int(offset or 0) if symbol in self.symbols else literal(operand)
+        value = _number(str(self.symbols[symbol] + int(offset or 0)) if symbol in self.symbols else operand, dtype)
         if value is None:
             raise self.unsupported(f"the operand `{operand}` of")
-        if isinstance(value, float) or dtype.kind == "f":
-            return np.array([[value]], f"f{dtype.itemsize}").view(dtype)
-        return np.array([[value % 2**64]], np.uint64).astype(dtype)
+        return value
 
     def writer(self, operand: str, type: str) -> Writer:
         """A function that puts a value of `type` in a register, extending it if the register is wider."""
         if operand == "_":
             return lambda registers, value: None
-        register = self.source.scope.registers.get(operand)
+        register = self.source.scope.register(operand)
         if register is None:
             raise self.unsupported(f"the destination `{operand}` of")
-        name, held, dtype = register.name, DTYPES[register.type], DTYPES[type]
-        self.writes[name] = held
-        if held.itemsize == dtype.itemsize:
-            return lambda registers, value: registers.__setitem__(name, value)
-        kind = "i" if dtype.kind == "i" else "u"
-        narrow, wide = np.dtype(f"{kind}{dtype.itemsize}"), np.dtype(f"{kind}{held.itemsize}")
-        return lambda registers, value: registers.__setitem__(name, value.view(narrow).astype(wide))
+        self.writes[register.name] = DTYPES[register.type]
+        return _writer(*register, type)
 
     def readers(self, operand: str, type: str) -> list[Reader]:
         """One reader for each element of `{a, b, ...}`."""
@@ -143,7 +135,7 @@ class Op:
         """A function that fetches `[base+offset]`."""
         base, _, displacement = operand.strip("[]").partition("+")
         offset = int(displacement or "0", 0)
-        if register := self.source.scope.registers.get(base):
+        if register := self.source.scope.register(base):
             name = register.name
             self.reads[name] = DTYPES[register.type]
             return lambda registers: (registers[name], offset)
@@ -172,12 +164,46 @@ class Op:
         return lambda m: write(m.registers, function(*[read(m.registers) for read in reads]))
 
 
+# Kernels have thousands of instructions, and all use the same register names. So they share these closures.
+
+
+@cache
+def _reader(name: str, held: str, type: str) -> Reader:
+    dtype, size = DTYPES[type], DTYPES[held].itemsize
+    if size == dtype.itemsize:
+        return lambda registers: registers[name].view(dtype)
+    wide, narrow = np.dtype(f"u{size}"), np.dtype(f"u{dtype.itemsize}")
+    return lambda registers: registers[name].view(wide).astype(narrow).view(dtype)
+
+
+@cache
+def _writer(name: str, held: str, type: str) -> Writer:
+    dtype, size = DTYPES[type], DTYPES[held].itemsize
+    if size == dtype.itemsize:
+        return lambda registers, value: setitem(registers, name, value)
+    kind = "i" if dtype.kind == "i" else "u"
+    narrow, wide = np.dtype(f"{kind}{dtype.itemsize}"), np.dtype(f"{kind}{size}")
+    return lambda registers, value: setitem(registers, name, value.view(narrow).astype(wide))
+
+
+@cache
+def _number(text: str, dtype: np.dtype[Any]) -> Array | None:
+    if (value := literal(text)) is None:
+        return None
+    if isinstance(value, float) or dtype.kind == "f":
+        number = np.array([[value]], f"f{dtype.itemsize}").view(dtype)
+    else:
+        number = np.array([[value % 2**64]], np.uint64).astype(dtype)
+    number.flags.writeable = False
+    return number
+
+
 Decoder = Callable[[Op], Step]
 DECODERS: dict[str, Decoder] = {}
 
 
 def instruction(*names: str) -> Callable[[Decoder], Decoder]:
-    """Registers a decoder for the instructions that begin with one of `names`. The longest name wins."""
+    """Registers a decoder for the instructions that begin with one of `names`."""
 
     def register(decoder: Decoder) -> Decoder:
         DECODERS.update(dict.fromkeys(names, decoder))
@@ -186,13 +212,18 @@ def instruction(*names: str) -> Callable[[Decoder], Decoder]:
     return register
 
 
+@cache
+def _split(name: str) -> tuple[str, ...]:
+    """The opcode, which is the longest beginning that has a decoder, and then the modifiers."""
+    parts = name.split(".")
+    length = next((n for n in range(len(parts), 0, -1) if ".".join(parts[:n]) in DECODERS), 1)
+    return ".".join(parts[:length]), *parts[length:]
+
+
 def decode(op: Op) -> None:
     """Fills in `op.step`."""
-    parts = op.source.name.split(".")
-    length = next((n for n in range(len(parts), 0, -1) if ".".join(parts[:n]) in DECODERS), None)
-    if length is None:
+    if op.opcode not in DECODERS:
         raise op.unsupported("the instruction")
-    op.opcode, op.modifiers = ".".join(parts[:length]), parts[length:]
     step = DECODERS[op.opcode](op)
     if op.modifiers:
         raise op.unsupported(f"the modifier `.{op.modifiers[0]}` of")

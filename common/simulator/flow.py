@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -44,7 +47,20 @@ class Program:
     cluster: int
 
 
-@lru_cache(maxsize=256)
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Decoding makes many objects and no garbage. Searching them again and again would double its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@lru_cache(maxsize=64)
+@_collector_paused()
 def load(ptx: str, name: str) -> Program:
     """Parses and decodes a kernel."""
     entry = parse(ptx, name)
@@ -96,9 +112,9 @@ def _targets(op: Op, end: int) -> list[int]:
         raise op.unsupported("this form of")
     if op.opcode in ("ret", "exit"):
         return [end]
-    labels: Any = op.source.scope.labels
-    target = labels[op.operands[-1]]
-    return [labels[label] for label in target] if op.opcode == "brx" else [target]
+    find: Any = op.source.scope.label
+    target = find(op.operands[-1])
+    return [find(label) for label in target] if op.opcode == "brx" else [target]
 
 
 def _order(start: Node) -> list[Node]:
@@ -162,15 +178,23 @@ def _polls(loop: list[Node]) -> bool:
 
 def _find_live_registers(nodes: list[Node]) -> None:
     """PTX has thousands of registers. Keeping only the live ones saves memory and makes joining cheap."""
+    written = {node: {name for op in node.ops for name in op.writes} for node in nodes}
+    for node in nodes:
+        node.live = set(node.jump.reads if node.jump else ())
+        for op in reversed(node.ops):
+            node.live.difference_update(op.writes)
+            node.live.update(op.reads)
     changed = True
     while changed:
         changed = False
         for node in reversed(nodes):
-            live = set(node.jump.reads if node.jump else ()).union(*(after.live for after in node.successors))
-            node.dropped = [live - after.live for after in node.successors]
-            for op in reversed(node.ops):
-                op.last_uses = tuple(name for name in op.reads | op.writes if name not in live)
-                live.difference_update(op.writes)
-                live.update(op.reads)
-            changed |= live != node.live
-            node.live = live
+            known = len(node.live)
+            node.live.update(*(after.live - written[node] for after in node.successors))
+            changed |= len(node.live) > known
+    for node in nodes:
+        live = set(node.jump.reads if node.jump else ()).union(*(after.live for after in node.successors))
+        node.dropped = [live - after.live for after in node.successors]
+        for op in reversed(node.ops):
+            op.last_uses = tuple({*op.reads, *op.writes} - live)
+            live.difference_update(op.writes)
+            live.update(op.reads)

@@ -3,9 +3,9 @@
 import math
 import re
 import struct
-from collections import ChainMap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache, lru_cache
 from itertools import count
 from typing import NamedTuple
 
@@ -30,11 +30,19 @@ class Variable:
 class Scope:
     """The names an instruction can see. A label is an instruction's index, or a jump table of labels."""
 
-    registers: ChainMap[str, Register] = field(default_factory=ChainMap)
-    labels: ChainMap[str, int | list[str]] = field(default_factory=ChainMap)
+    number: int
+    outer: "Scope | None" = None
+    registers: dict[str, Register] = field(default_factory=dict)
+    labels: dict[str, int | list[str]] = field(default_factory=dict)
+
+    def register(self, name: str) -> Register | None:
+        return self.registers.get(name) or (self.outer.register(name) if self.outer else None)
+
+    def label(self, name: str) -> int | list[str]:
+        return self.outer.label(name) if self.outer and name not in self.labels else self.labels[name]
 
 
-@dataclass
+@dataclass(slots=True)
 class Instruction:
     guard: str | None  # the `%p1` or `!%p1` of `@%p1 add.s32 ...`
     name: str  # the opcode with its modifiers
@@ -54,7 +62,9 @@ class Entry:
 COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', re.S)
 STATEMENT = re.compile(r"\s*([{}]|\.loc\b[^\n]*|[\w$]+\s*:(?!:)|[^;]*;)")
 INSTRUCTION = re.compile(r"(?:@\s*(!?[%\w$]+)\s+)?([\w.:]+)\s*(.*)", re.S)
-OPERAND = re.compile(r"(?:\{[^}]*\}|\[[^\]]*\]|\([^)]*\)|[^,])+")
+OPERAND = re.compile(r"(?:[^,{[(]+|\{[^}]*\}|\[[^\]]*\]|\([^)]*\))+")
+DIRECTIVE = re.compile(r"\.(loc|branchtargets|reg|pragma|shared|local|param)\b")
+DECLARATION = re.compile(r"\.(?:reg|param)\s*\.(?!align)(\w+)\s+(.*)", re.S)
 VARIABLE = re.compile(
     r"\.(param|shared|local|const|global)\s+(?:\.align\s+(\d+)\s+)?\.([a-z]+)(\d+)\s+"
     r"(?:\.ptr\s*(?:\.\w+\s+)?\.align\s+\d+\s+)?([\w$]+)((?:\[\d*\])*)(?:\s*=\s*\{?([^;}]*))?"
@@ -72,9 +82,9 @@ def parse(ptx: str, entry: str) -> Entry:
     files = {int(number): path for number, path in re.findall(r'\.file\s+(\d+)\s+"([^"]*)"', ptx)}
 
     variables = [_variable(match) for match in VARIABLE.finditer(header[1])]
-    mentioned = set(re.findall(r"[\w$]+", " ".join(body)))
+    code = " ".join(body)
     others = {match[5]: match for match in VARIABLE.finditer(ptx) if match[1] != "param"}
-    variables += [_variable(match) for name, match in others.items() if name in mentioned]
+    variables += [_variable(match) for name, match in others.items() if re.search(rf"{re.escape(name)}\b", code)]
     cluster = re.search(r"\.reqnctapercluster\s+(\d+)([\s,\d]*)", header[0])
     if cluster and set(re.findall(r"\d+", cluster[2])) - {"1"}:
         raise UnsupportedInstruction("the simulator knows only clusters along x, not `.reqnctapercluster` y or z")
@@ -122,38 +132,48 @@ def _variable(match: re.Match[str]) -> Variable:
 
 def _instructions(body: list[str], files: dict[int, str]) -> list[Instruction]:
     instructions: list[Instruction] = []
-    scopes, serial = [Scope()], count()
+    scopes, numbers = [Scope(0)], count(1)
     frames: dict[tuple[int, ...], Location] = {}
     where, label = Location("<ptx>", 0), ""
-    for text in body:
+    for text in filter(None, body):
         scope = scopes[-1]
         if text == "{":
-            scopes.append(Scope(scope.registers.new_child(), scope.labels.new_child()))
+            scopes.append(Scope(next(numbers), scope))
         elif text == "}":
             scopes.pop()
         elif text.endswith(":"):
             label = text[:-1].strip()
             scope.labels[label] = len(instructions)
-        elif text.startswith(".branchtargets"):
-            scope.labels[label] = re.findall(r"[\w$]+", text)[1:]
-        elif re.match(r"\.loc\b", text):
+        elif not (directive := DIRECTIVE.match(text)):
+            instructions.append(_instruction(text, where, scope))
+        elif directive[1] == "loc":
             location = _locate(text, files, frames)
             where = location if location.line else where
-        elif declaration := re.match(r"\.(?:reg|param)\s*\.(?!align)(\w+)\s+(.*)", text, re.S):
+        elif directive[1] == "branchtargets":
+            scope.labels[label] = re.findall(r"[\w$]+", text)[1:]
+        elif declaration := DECLARATION.match(text):
             for stem, many in re.findall(r"([%\w$]+)(?:<(\d+)>)?", declaration[2]):
                 for name in [f"{stem}{i}" for i in range(int(many))] if many else [stem]:
-                    scope.registers[name] = Register(f"{name}#{next(serial)}", declaration[1])
-        elif text and not re.match(r"\.(pragma|shared|local|param)\b", text):
-            match = INSTRUCTION.match(text)
-            if match is None:
-                raise UnsupportedInstruction(f"{where}: the simulator cannot parse `{text}`")
-            operands = OPERAND.findall(re.sub(r"\s", "", match[3]))
-            if match[2].split(".")[0] == "call" and not {"vprintf", "__assertfail"} & set(operands):
-                raise UnsupportedInstruction(
-                    f"{where}: the simulator does not know `call`; declare the function __forceinline__"
-                )
-            instructions.append(_as_move(Instruction(match[1], match[2], operands, where, scope)))
+                    scope.registers[name] = _register(name, scope.number, declaration[1])
     return instructions
+
+
+@cache
+def _register(name: str, scope: int, type: str) -> Register:
+    return Register(f"{name}#{scope}", type)
+
+
+def _instruction(text: str, where: Location, scope: Scope) -> Instruction:
+    match = INSTRUCTION.match(text)
+    if match is None:
+        raise UnsupportedInstruction(f"{where}: the simulator cannot parse `{text}`")
+    guard, name, rest = match.groups()
+    operands = OPERAND.findall("".join(rest.split()))
+    if name.partition(".")[0] == "call" and not {"vprintf", "__assertfail"} & set(operands):
+        raise UnsupportedInstruction(
+            f"{where}: the simulator does not know `call`; declare the function __forceinline__"
+        )
+    return _as_move(Instruction(guard, name, operands, where, scope))
 
 
 def _as_move(instruction: Instruction) -> Instruction:
@@ -169,9 +189,14 @@ def _as_move(instruction: Instruction) -> Instruction:
 
 def _locate(text: str, files: dict[int, str], frames: dict[tuple[int, ...], Location]) -> Location:
     """Resolves `.loc FILE LINE COLUMN [inlined_at FILE LINE COLUMN]` to the innermost line of a recipe."""
-    here, *caller = (tuple(map(int, found)) for found in re.findall(r"\s(\d+)\s+(\d+)\s+(\d+)", text))
+    here, *caller = _positions(text)
     location = Location(files.get(here[0], "<ptx>"), here[1])
     if caller and not location.file.endswith(".py"):
         location = frames.get(caller[0]) or Location(files.get(caller[0][0], "<ptx>"), caller[0][1])
     frames[here] = location
     return location
+
+
+@lru_cache(maxsize=4096)
+def _positions(text: str) -> list[tuple[int, ...]]:
+    return [tuple(map(int, found)) for found in re.findall(r"\s(\d+)\s+(\d+)\s+(\d+)", text)]
