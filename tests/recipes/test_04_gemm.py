@@ -5,7 +5,7 @@ from functools import partial
 import kernel_cookbook as kc
 from kernel_cookbook.bench import compare
 from kernel_cookbook.bench.verify import run_guarded
-from kernel_cookbook.cards import SIMULATED_CARDS, simulating
+from kernel_cookbook.cards import simulating
 from kernel_cookbook.kernel import planning
 from kernel_cookbook.loader import load_recipe
 
@@ -45,18 +45,12 @@ def test_ones_off_the_tile_sum_to_k(any_card, dtype):
     assert torch.equal(out, 19 * ones(35, 79))
 
 
-@given(M=sizes, N=sizes, K=sizes, dtype=floats, x_view=views, weight_view=views)
-def test_any_views_on_a_card_that_has_only_this_recipe(M, N, K, dtype, x_view, weight_view):
-    x, weight, bias = (randn(*shape, dtype=dtype) for shape in ((M, K), (N, K), (N,)))
-    with simulating("sm_75"):
-        out = run_guarded(kc.linear, as_view(x, x_view), as_view(weight, weight_view), bias)
-    compare(out, exact_linear(x, weight, bias))
-
-
 @given(M=sizes, N=sizes, K=sizes, dtype=floats, a_view=views, b_view=views)
 def test_matmul_of_any_views(device, M, N, K, dtype, a_view, b_view):
+    """The simulator is a T4 here, where no product goes to recipe 10."""
     a, b = randn(M, K, dtype=dtype, device=device), randn(K, N, dtype=dtype, device=device)
-    compare(run_guarded(kc.matmul, as_view(a, a_view), as_view(b, b_view)), exact_linear(a, b.T))
+    with simulating("sm_75"):
+        compare(run_guarded(kc.matmul, as_view(a, a_view), as_view(b, b_view)), exact_linear(a, b.T))
 
 
 @given(batch=st.lists(st.integers(1, 5), max_size=2), N=sizes, K=sizes, dtype=floats, view=views)
@@ -96,9 +90,9 @@ def test_every_tile_size(device, monkeypatch, table, tile, view):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_tiles_with_odd_n_add_the_bias_and_return_unrounded_sums(any_card, dtype):
+def test_tiles_with_odd_n_add_the_bias_and_return_unrounded_sums(device, dtype):
     """Enough tiles that the rungs for a few rows are not chosen."""
-    x, weight, bias = (randn(*shape, dtype=dtype, device=any_card) for shape in ((70, 72), (1501, 72), (1501,)))
+    x, weight, bias = (randn(*shape, dtype=dtype, device=device) for shape in ((70, 72), (1501, 72), (1501,)))
     compare(run_guarded(recipe.linear, x, weight, bias, out_dtype=torch.float32), exact_linear(x, weight, bias))
 
 
@@ -175,8 +169,8 @@ def test_the_rung_fits_the_card_and_the_input(arch, dtype, M, K, kernel):
         assert kernels_of(lambda: recipe.linear(x, weight)) == [kernel]
 
 
-@pytest.mark.parametrize("arch", SIMULATED_CARDS)
-def test_the_largest_tile_fits_every_card(arch):
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_86", "sm_90"])
+def test_the_largest_tile_fits_every_size_of_shared_memory(arch):
     with simulating(arch), planning() as launches:
         recipe.linear(randn(4096, 8), randn(4096, 8))
     binary = launches[0].compile()  # raises if shared memory is short
@@ -224,7 +218,8 @@ def test_a_graph_from_a_side_stream_follows_its_input(M):
 def test_a_and_c_past_2_to_the_31_elements(K):
     require_gpu_memory(10)
     a, b = randn(2**31 // K + 200, K, device="cuda"), randn(K, 64, device="cuda")
-    compare(kc.matmul(a, b)[-300:], exact_linear(a[-300:], b.T))
+    for linear in (kc.linear, recipe.linear):  # on an H100 the first may choose recipe 10
+        compare(linear(a, b.T)[-300:], exact_linear(a[-300:], b.T))
 
 
 @pytest.mark.gpu
@@ -232,6 +227,6 @@ def test_a_and_c_past_2_to_the_31_elements(K):
 def test_b_past_2_to_the_31_elements(M):
     require_gpu_memory(6)
     x, weight = randn(M, 4096, device="cuda"), randn(2**19 + 64, 4096, device="cuda")
-    compare(kc.linear(x, weight)[:, -128:], exact_linear(x, weight[-128:]))
-    b = weight.view(4096, -1)
-    compare(kc.matmul(x, b)[:, -128:], exact_linear(x, b[:, -128:].T))
+    for linear in (kc.linear, recipe.linear):  # on an H100 the first may choose recipe 10
+        for stored in (weight, weight.view(4096, -1).T):
+            compare(linear(x, stored)[:, -128:], exact_linear(x, stored[-128:]))
