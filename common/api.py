@@ -60,7 +60,7 @@ def flash_attention(
     the last query with the last valid key. A query that sees no key gives zeros, and -inf in the fp32
     [B, Hq, Nq] log-sum-exp that `return_lse` adds.
     """
-    _admit("flash_attention", 2 * _size(k, -2), q=q, k=k, v=v)
+    _admit("flash_attention", 2 * _size(k, -2), tensor_cores=_size(q, -1) <= 128, q=q, k=k, v=v)
     return dispatch.flash_attention(
         q, k, v, causal=causal, scale=scale, kv_start=kv_start, kv_end=kv_end, return_lse=return_lse
     )
@@ -70,7 +70,8 @@ def decode_attention(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tensor, *, scale: float | None = None
 ) -> Tensor:
     """One query a sequence, q [B, Hq, d], over the first lengths[b] rows of caches [B, Hkv, capacity, d]."""
-    _admit("decode_attention", 2 * _longest(lengths, _size(k_cache, -2)), q=q)
+    rows = 2 * _longest(lengths, _size(k_cache, -2))
+    _admit("decode_attention", rows, also_reads=rows * _size(q, 0) * _size(k_cache, 1) * _size(q, -1), q=q)
     return load_recipe("02").decode_attention(q, k_cache, v_cache, lengths, scale=scale)
 
 
@@ -87,7 +88,8 @@ def paged_attention(
 
     q is [B, Hq, d], or [B, Hq, Nq, d] for each sequence's last Nq tokens, under a causal mask.
     """
-    _admit("paged_attention", 2 * _longest(lengths, _size(block_table, -1) * _size(k_pages, 1)), q=q)
+    rows = 2 * _longest(lengths, _size(block_table, -1) * _size(k_pages, 1))
+    _admit("paged_attention", rows, also_reads=rows * _size(q, 0) * _size(k_pages, 2) * _size(q, -1), q=q)
     return load_recipe("03").paged_attention(q, k_pages, v_pages, block_table, lengths, scale=scale)
 
 
@@ -147,7 +149,8 @@ def quantize_weight(weight: Tensor, *, bits: int, group_size: int | None = 128) 
 
 def quantized_linear(x: Tensor, packed: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
     """linear(x, packed.dequantize(x.dtype), bias). For a few rows of x, the weights are unpacked in registers."""
-    _admit("quantized_linear", packed.shape[0] if isinstance(packed, QuantizedWeight) else 0, x=x)
+    outputs = packed.shape[0] if isinstance(packed, QuantizedWeight) else 0
+    _admit("quantized_linear", outputs, also_reads=outputs * _size(x, -1), x=x)
     return load_recipe("13").quantized_linear(x, packed, bias)
 
 
@@ -196,7 +199,7 @@ def sample(
     afresh. The settings, `seed` and `offset` may be [B] tensors: those are read on the device, where a setting
     out of range acts as the nearest in range. A row with a seed of its own draws what it would in a batch of one.
     """
-    _admit("sample", 0, logits=logits)
+    _admit("sample", 20, tensor_cores=False, logits=logits)
     return load_recipe("09").sample(
         logits, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, offset=offset, out=out
     )
@@ -234,7 +237,9 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(f"module 'kernel_cookbook' has no attribute {name!r}")
 
 
-def _admit(name: str, multiply_adds_an_element: int, **tensors: Tensor) -> None:
+def _admit(
+    name: str, multiply_adds_an_element: int, *, also_reads: int = 0, tensor_cores: bool = True, **tensors: Tensor
+) -> None:
     """Refuses too much work for the simulator. The multiply-adds are for each element of the first tensor."""
     first = next(iter(tensors.values()))
     if isinstance(first, Tensor) and first.is_cuda:
@@ -243,9 +248,9 @@ def _admit(name: str, multiply_adds_an_element: int, **tensors: Tensor) -> None:
     admit(
         name,
         first.device,
-        elements=sum(tensor.numel() for tensor in tensors.values()),
+        elements=also_reads + sum(tensor.numel() for tensor in tensors.values()),
         multiply_adds=first.numel() * multiply_adds_an_element,
-        tensor_cores=card_of(first.device).has_tensor_cores(first.dtype),
+        tensor_cores=tensor_cores and card_of(first.device).has_tensor_cores(first.dtype),
     )
 
 

@@ -1,18 +1,25 @@
 """Keeps the public functions from starting, unannounced, what the simulator would take hours to finish."""
 
 import functools
+import math
 import os
 import warnings
+from contextlib import suppress
 
 import torch
 
 LIMIT_VARIABLE = "KERNEL_COOKBOOK_SIMULATE_MINUTES"
 DEFAULT_MINUTES = 10.0
 
-# Rough speeds of the simulator on one core. They need only be right to a factor of a few.
-MULTIPLY_ADDS_A_SECOND = 5e7
-TENSOR_CORE_MULTIPLY_ADDS_A_SECOND = 5e8
-ELEMENTS_A_SECOND = 5e6  # read, worked on and written
+# Speeds of the simulator on one core, fitted to the public functions: see docs/simulator.md.
+MULTIPLY_ADDS_A_SECOND = 8e7
+TENSOR_CORE_MULTIPLY_ADDS_A_SECOND = 4e8
+ELEMENTS_A_SECOND = 2.5e7  # read, worked on and written
+
+
+def seconds(elements: float = 0, multiply_adds: float = 0, tensor_cores: bool = False) -> float:
+    rate = TENSOR_CORE_MULTIPLY_ADDS_A_SECOND if tensor_cores else MULTIPLY_ADDS_A_SECOND
+    return elements / ELEMENTS_A_SECOND + multiply_adds / rate
 
 
 def admit(
@@ -27,23 +34,22 @@ def admit(
     if device.type != "cpu":
         return
     _warn_of_idle_gpu()
-    rate = TENSOR_CORE_MULTIPLY_ADDS_A_SECOND if tensor_cores else MULTIPLY_ADDS_A_SECOND
-    minutes = (elements / ELEMENTS_A_SECOND + multiply_adds / rate) / 60
+    minutes = seconds(elements, multiply_adds, tensor_cores) / 60
     limit = _limit_in_minutes()
     if minutes > limit:
         raise ValueError(
             f"{name} runs on the simulator, since its tensors are on the CPU, and would take about"
-            f" {minutes:,.0f} minutes there; the limit is {limit:g}. Use a GPU or a smaller input,"
+            f" {math.ceil(minutes):,} minutes there; the limit is {limit:g}. Use a GPU or a smaller input,"
             f" or set {LIMIT_VARIABLE}=inf"
         )
 
 
 def _limit_in_minutes() -> float:
     text = os.environ.get(LIMIT_VARIABLE) or str(DEFAULT_MINUTES)
-    try:
-        return float(text)
-    except ValueError:
-        raise ValueError(f"{LIMIT_VARIABLE} must be a number of minutes or inf, not {text!r}") from None
+    with suppress(ValueError):
+        if (limit := float(text)) >= 0:
+            return limit
+    raise ValueError(f"{LIMIT_VARIABLE} must be a number of minutes or inf, not {text!r}")
 
 
 @functools.cache
