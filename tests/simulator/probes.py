@@ -135,7 +135,8 @@ def arithmetic() -> Iterator[Probe]:
     yield plain("bfind.shiftamt.u32", "u32", "u32")
     yield plain("mad.wide.s32", "s64", "s32", "s32", "s64")
     yield plain("prmt.b32", "b32", "b32", "b32", "b32")
-    yield Probe("lop3.b32", "lop3.b32 d0, x0, x1, x2, 0x6a;", "b32", ("b32",) * 3)
+    for table in ("0x6a", "0xea", "0xf6"):
+        yield Probe(f"lop3.b32 {table}", f"lop3.b32 d0, x0, x1, x2, {table};", "b32", ("b32",) * 3)
     for type in ("f32", "f16", "f16x2", "bf16x2"):
         yield from (plain(f"{name}.rn.{type}", type, type, type) for name in ("add", "sub", "mul"))
         yield from (plain(f"{name}.{type}", type, type, type, tolerance=0) for name in ("min", "max"))
@@ -220,6 +221,10 @@ def async_copies() -> Iterator[Probe]:
         form = f"cp.async.{cache}.shared.global{hint}"
         ptx = f"rem.u32 x0, x0, {width + 1}; {form} [row], [source], {width}, x0; cp.async.wait_all; {READ_ROW}"
         yield Probe(f"{form} {width} bytes", ptx, "b32", ("small",), outputs=4)
+    form = "cp.async.cg.shared.global.L2::cache_hint"
+    policy = ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+    ptx = f"{policy} {form} [row], [source], 16, policy; cp.async.wait_all; {READ_ROW}"
+    yield Probe(form, ptx, "b32", outputs=4)
     copy = "cp.async.ca.shared.global [row+{0}], [source+{0}], 8, p; cp.async.commit_group;"
     ptx = f"setp.lt.u32 p, x0, 9; {copy.format(0)} {copy.format(8)}"
     ptx += " cp.async.wait_group 1; ld.shared.b32 d0, [row]; cp.async.wait_group 0; ld.shared.b32 d1, [row+8];"
