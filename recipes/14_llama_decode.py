@@ -158,7 +158,7 @@ def pack(weights: llama.Weights, precision: str, device: torch.device) -> Packed
     bits = loading.WEIGHT_BITS.get(precision)
 
     def move(x: Tensor, dtype: torch.dtype = T) -> Tensor:
-        return x.to(device).to(dtype).contiguous()
+        return x.to(device).to(dtype, copy=x.is_cpu).contiguous()  # where it lies in a file, it may be unaligned
 
     def layer(weight: Tensor, then: Then, gamma: Tensor | None = None, bits: int | None = bits) -> Layer:
         if bits:

@@ -1,0 +1,285 @@
+"""Recipe 14: the Llama family through our kernels, against plain torch and transformers."""
+
+import json
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import kernel_cookbook as kc
+from kernel_cookbook.bench import Unsupported, compare, runner
+from kernel_cookbook.cards import SIMULATED_CARDS, card_of, simulating
+from kernel_cookbook.kernel import planning
+from kernel_cookbook.loader import load_recipe
+from kernel_cookbook.memory import guarded
+from kernel_cookbook.models import PRECISIONS, Model, Sampling, accuracy, llama, llama_peers, trials
+from kernel_cookbook.models.checkpoint import Checkpoint, HubUnreachable
+from kernel_cookbook.models.families import LLAMA
+
+import pytest
+import torch
+from models.tiny import write_checkpoint
+from models.tiny_llama import KINDS, TINY, edit_config, transformers_llama, transformers_logits, write_llama
+
+pytestmark = pytest.mark.recipe("14")
+recipe = load_recipe("14")
+CPU, CUDA = torch.device("cpu"), torch.device("cuda")
+IDS = [5, 202, 0, 17, 17, 99, 130]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_llama(tmp_path_factory.mktemp("tiny"))
+
+
+def run(*arguments):
+    return runner.run(recipe.RECIPE, Path(recipe.__file__), recipe.__doc__, list(map(str, arguments)))
+
+
+def best_engine(weights, precision, device):
+    return recipe.Engine(recipe.pack(weights, precision, device), split=True, early=card_of(device).arch >= 90)
+
+
+def check_steps(weights, precision, device, ids, prompt):
+    """With the cache and every temporary full of NaN to begin with."""
+    with guarded() as guards:
+        engine = recipe.Engine(recipe.pack(weights, precision, device), split=True, graphs=False)
+        logits = trials.decode_logits(engine, ids, prompt)
+    assert guards.intact()
+    trials.compare_logits(logits, recipe.reference(engine.model, ids)[prompt - 1 :], precision)
+
+
+def slot_of(config, dtype, positions, device):
+    """A model that has only its rotations, and a cache of NaN."""
+    model = recipe.Packed(config, None, llama.rotations(config).float().to(device), [], None)
+    shape = 2, config.kv_heads, config.context, config.head_size
+    cache = torch.full(shape, torch.nan, dtype=dtype, device=device)
+    return recipe.Slot(model, torch.tensor(positions, device=device), cache)
+
+
+# ---- Results
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_prefill_and_steps_follow_transformers(tmp_path, device, kind):
+    expected = transformers_logits(write_llama(tmp_path, **KINDS[kind]), IDS)
+    engine = kc.from_pretrained(tmp_path, "fp32", device=device)._engine
+    torch.testing.assert_close(engine.logits(IDS).cpu(), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(trials.decode_logits(engine, IDS, 6).cpu(), expected[5:], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("precision", "most"), [("fp16", 1e-5), ("bf16", 1e-3), ("int8", 1e-3), ("int4", 0.1)])
+def test_each_precision_stays_near_transformers(folder, device, precision, most):
+    expected = transformers_logits(folder, IDS[:5])
+    engine = kc.from_pretrained(folder, precision, device=device)._engine
+    logits = trials.decode_logits(engine, IDS[:5], 5)
+    assert accuracy.mean_kl(expected[4:], logits) < most
+    trials.compare_logits(logits, recipe.reference(engine.model, IDS[:5], 1), precision)
+
+
+def test_greedy_tokens_are_those_of_transformers_to_the_end_of_the_context(folder, device):
+    expected = transformers_llama(folder).generate(torch.tensor([IDS]), do_sample=False, max_new_tokens=4)
+    model = kc.from_pretrained(folder, "fp32", device=device, context=len(IDS) + 4)
+    with pytest.warns(UserWarning, match="stopped after 4 of 9"):
+        assert model.generate_ids(IDS, max_tokens=9, temperature=0) == expected[0, len(IDS) :].tolist()
+
+
+def test_a_t4_decodes_but_cannot_overlap():
+    weights = llama.random_weights(replace(TINY, layers=1))
+    with simulating("sm_75"):
+        check_steps(weights, "bf16", CPU, IDS[:2], 1)
+        with pytest.raises(Unsupported, match="compute capability 9"):
+            recipe.RUNGS[-1].run(recipe.pack(weights, "bf16", CPU))
+
+
+def test_the_step_that_first_splits_the_keys(device, monkeypatch):
+    monkeypatch.setattr(recipe, "SHORT_CONTEXT", 6)
+    engine = best_engine(llama.random_weights(TINY), "fp32", device)
+    trials.compare_logits(trials.decode_logits(engine, IDS, 6), recipe.reference(engine.model, IDS, 2), "fp32")
+    for position, merges in ((5, 0), (6, TINY.layers)):
+        engine = recipe.Engine(engine.model, split=True, graphs=False)
+        engine.place(0, position)
+        with planning() as launches:
+            engine.step()
+        assert [launch.variant.name for launch in launches].count("merge") == merges
+
+
+def test_rope_in_bf16_at_position_257(device):
+    """257 is no bf16 number: an angle in bf16 would be a whole radian off."""
+    config = replace(TINY, context=300, scaling=None)
+    slot = slot_of(config, torch.bfloat16, [257], device)
+    weight = torch.zeros(config.qkv_rows, config.width, dtype=torch.bfloat16, device=device)
+    weight[:: config.head_size, 0] = 1  # the first pair of every head is (1, 0)
+    x = torch.ones(1, config.width, device=device)
+    for apply in (recipe.matvec, recipe.batched):
+        q = torch.empty(1, config.qkv_rows, dtype=torch.bfloat16, device=device)
+        apply(recipe.Layer(weight, recipe.Then.ROTATE, x[0]), x, q, slot)
+        pairs = torch.stack([q[0, :2], *slot.cache[:, 1, 257, :2]]).float().cpu()
+        torch.testing.assert_close(pairs, torch.tensor([[0.819, -0.573]] * 2 + [[1, 0]]), atol=3e-3, rtol=0)
+        assert slot.cache.isnan().sum() == slot.cache[:, :, 1:].numel(), "one row of the cache is written"
+        slot.cache.fill_(torch.nan)
+
+
+def test_a_huge_residual_stream_and_a_saturated_gate(device):
+    weights = llama.random_weights(replace(TINY, tied=False))
+    weights.tokens[:, 7] = 6e4
+    weights.blocks[0].down[7] *= 1e3  # takes it beyond fp16
+    weights.blocks[0].gate_up[:2, 7] = torch.tensor([30.0, -30.0])  # where the exp inside SiLU overflows
+    check_steps(weights, "fp16", device, IDS[:5], 5)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "d"), [(4, 2, 24), (7, 1, 256), (8, 1, 64)])
+@pytest.mark.parametrize("split", [False, True])
+def test_attention_reads_only_the_filled_slots(device, heads, kv_heads, d, split):
+    config = replace(TINY, heads=heads, kv_heads=kv_heads, head_size=d, context=8192)
+    for length in (1, 33, 257) if device.type == "cpu" else (1, 33, 257, 4099, 8192):
+        slot = slot_of(config, torch.float16, [length - 1], device)
+        k, v = slot.cache[:, :, :length].normal_().double()
+        q = (3 * torch.randn(1, heads * d, device=device)).half()
+        expected = (q.double().view(kv_heads, -1, d) @ k.mT / d**0.5).softmax(-1) @ v
+        compare(recipe.attend(q, slot, split, early=False), expected.view(1, -1))
+
+
+@pytest.mark.parametrize(("K", "precision"), [(16, "fp32"), (4864, "int4"), (14336, "bf16"), (32768, "int8")])
+def test_rows_of_any_length(device, K, precision):
+    weight = torch.randn(5, K, device=device).to(PRECISIONS[precision])
+    x = torch.randn(1, K, device=device).to(weight.dtype)
+    if precision.startswith("int"):
+        weight = kc.quantize_weight(weight, bits=int(precision[-1]), group_size=recipe.GROUP_SIZE)
+    exact = weight if isinstance(weight, torch.Tensor) else weight.dequantize(torch.float32)
+    out = torch.ones(1, 6, device=device)
+    recipe.matvec(recipe.Layer(weight, recipe.Then.ADD), x, out[:, :5])
+    compare(out, torch.nn.functional.pad(x.double() @ exact.double().T, (0, 1)) + 1)
+
+
+def test_sampling_is_that_of_kc_sample_numbered_by_position(folder, device):
+    model = kc.from_pretrained(folder, "fp32", device=device)
+    settings = {"temperature": 1.5, "top_k": 50, "top_p": 0.95, "seed": 2}
+    tokens = model.generate_ids(IDS[:5], max_tokens=2, **settings)
+    logits = model.logits(IDS[:5] + tokens)
+    assert tokens == [int(kc.sample(logits[at, None], offset=at, **settings)) for at in (4, 5)]
+
+
+# ---- On a GPU
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_overlapping_changes_no_bit(precision):
+    """The simulator runs one kernel at a time, so only a GPU can show a load that comes too early."""
+    config = replace(llama.Config(), layers=4, vocabulary=1000, context=700)
+    packed = recipe.pack(llama.random_weights(config, CUDA), precision, CUDA)
+    if card_of(CUDA).arch < 90:
+        pytest.skip("needs compute capability 9.0")
+    ids = torch.randint(1000, (recipe.SHORT_CONTEXT + 40,)).tolist()
+    engines = [recipe.Engine(packed, split=True, early=early) for early in (False, True)]
+    plain, overlapped = (trials.decode_logits(engine, ids, len(ids) - 80) for engine in engines)
+    assert torch.equal(plain, overlapped)
+    trials.compare_logits(overlapped, recipe.reference(packed, ids, 81), precision)
+
+
+@pytest.mark.gpu
+def test_graphs_follow_new_prompts_settings_and_streams():
+    engine = best_engine(llama.random_weights(replace(TINY, context=100)), "fp32", CUDA)
+    graphed, plain = Model(engine), Model(recipe.Engine(engine.model, graphs=False))
+    for turn in range(8):
+        prompt = torch.randint(TINY.vocabulary, (1 + 11 * turn,)).tolist()
+        settings = {"max_tokens": 10, "temperature": turn % 3 / 2, "seed": turn}
+        with torch.cuda.stream(torch.cuda.Stream()):
+            tokens = graphed.generate_ids(prompt, **settings)
+        assert tokens == plain.generate_ids(prompt, **settings)
+
+
+@pytest.mark.gpu
+def test_a_step_never_waits_for_the_gpu():
+    engine = best_engine(llama.random_weights(TINY), "fp16", CUDA)
+    engine.start(IDS, Sampling(temperature=1.0, top_p=0.9))
+    engine.step()
+    torch.cuda._sleep(10**8)
+    for _ in range(10):
+        engine.step()
+    assert not torch.cuda.current_stream().query()
+    torch.cuda.synchronize()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("prefilled", [False, True])
+def test_the_torch_peer_makes_the_same_tokens(prefilled):
+    weights = llama.random_weights(TINY, CUDA)
+    generate = llama_peers.torch_in_a_graph(weights, IDS, 10, prefilled=prefilled)
+    expected = Model(best_engine(weights, "fp32", CUDA)).generate_ids(IDS, max_tokens=10, temperature=0)
+    assert generate() == generate() == expected
+
+
+@pytest.mark.gpu
+def test_real_smollm2_meets_its_accuracy_targets():
+    try:
+        llama.read_weights(Checkpoint(LLAMA.default))
+    except HubUnreachable as error:
+        pytest.skip(str(error))
+    (study,) = (study for study in recipe.RECIPE.studies if study.name == "accuracy")
+    session = runner.Session(CUDA, runner.make_parser(recipe.RECIPE, "").parse_args([]))
+    with torch.no_grad():
+        (finding,) = study.run(session)  # raises Mismatch if a target is missed
+    assert [row[0] for row in finding.rows] == list(PRECISIONS)
+    assert finding.rows[0][2] < 1e-7 and finding.rows[0][-1] == "128 of 128"
+
+
+# ---- Compilation
+
+
+@pytest.mark.parametrize("arch", SIMULATED_CARDS)
+def test_llama_3_8b_s_kernels_compile_without_spills(arch):
+    """The longest row and the largest attention; every other card is held to the same source."""
+    config = replace(llama.LLAMA_3_8B, context=8)
+    with simulating(arch), planning() as launches:
+        weight = torch.empty(8, config.hidden, dtype=torch.bfloat16)
+        recipe.matvec(recipe.Layer(weight, recipe.Then.ADD), weight[:1], torch.empty(1, 8))
+        recipe.attend(weight[:1], slot_of(config, torch.bfloat16, [0], CPU), split=True, early=False)
+    assert [launch.compile().spilled_bytes for launch in launches] == [0, 0, 0]
+
+
+# ---- Bad input, and the command line
+
+
+def test_the_context_is_capped_unless_asked_for(tmp_path):
+    edit_config(write_llama(tmp_path), max_position_embeddings=131072)
+    assert [kc.from_pretrained(tmp_path, context=n).context for n in (None, 9000)] == [8192, 9000]
+    for context, error in ((0, ValueError), (131073, ValueError), (5.0, TypeError), (True, TypeError)):
+        with pytest.raises(error, match="context must be"):
+            kc.from_pretrained(tmp_path, context=context)
+    with pytest.raises(ValueError, match="context cannot be chosen for GPT-2"):
+        kc.from_pretrained(write_checkpoint(tmp_path / "gpt2"), context=8)
+
+
+def test_check_passes_every_rung(device, tmp_path):
+    where = ["--simulate", "--dtype", "fp32"] if device.type == "cpu" else []
+    assert run("--check", "--json", tmp_path / "out.json", *where) == 0
+    statuses = re.findall(r'"status": "(\w+)"', json.dumps(json.loads((tmp_path / "out.json").read_text())))
+    assert len(statuses) == (3 if where else 15) and set(statuses[:2]) == {"ok"}
+
+
+def test_a_wrong_rung_fails_the_check(monkeypatch, capsys):
+    pack = recipe.pack
+
+    def with_other_angles(*arguments):
+        return (model := pack(*arguments))._replace(rotations=model.rotations.flip(1))
+
+    monkeypatch.setitem(vars(recipe.RECIPE.demo.__self__), "pack", with_other_angles)
+    assert run("--simulate", "--check", "--rung", "fused", "--dtype", "fp32") == 1
+    assert "fused fp32 FAILED" in capsys.readouterr().out
+
+
+def test_chat_writes_only_the_answer_and_needs_no_transformers(tmp_path, capsys, monkeypatch):
+    (write_llama(tmp_path) / "chat_template.jinja").write_text("<|user|>{{ messages[0].content }}<|assistant|>")
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    capsys.readouterr()
+    assert run("--model", tmp_path, "--chat", "--prompt", "abc", "--max-tokens", 2, "--precision", "fp32") == 0
+    model = kc.from_pretrained(tmp_path, "fp32")
+    answer = model.generate_ids([257, 64, 65, 66, 258], max_tokens=2, temperature=0)
+    assert capsys.readouterr().out == model.tokenizer.decode(answer) + "\n"
+
+
+def test_chat_without_a_template_is_an_error(folder, capsys):
+    assert run("--model", folder, "--chat") == 2
+    assert "has no chat template" in capsys.readouterr().err
