@@ -1,18 +1,17 @@
 """Holds the simulator to outputs recorded on a real GPU by tools/record_instructions.py."""
 
 import base64
-import functools
 import json
 import re
 from contextlib import suppress
+from functools import cache, partial
 from itertools import product
 
-from kernel_cookbook.bench import Unsupported
-from kernel_cookbook.cards import simulating
+from kernel_cookbook.bench import Unsupported, runner
+from kernel_cookbook.cards import SIMULATED_CARDS, simulating
+from kernel_cookbook.compiler import compile_cuda
 from kernel_cookbook.kernel import Kernel, planning
 from kernel_cookbook.loader import load_recipe, recipe_paths
-from kernel_cookbook.models import PRECISIONS, Sampling, gpt2
-from kernel_cookbook.models.families import GPT2
 from kernel_cookbook.simulator.parse import parse
 
 import numpy as np
@@ -55,48 +54,52 @@ NEEDS_RECORDING = re.compile(
 )
 
 
-def forms(launches):
+def forms(sources, arch):
     """The instructions of these kernels that need a recording, with all their modifiers."""
-    kernels = {launch.variant: launch for launch in launches}.values()
-    names = {op.name for k in kernels for op in parse(k.compile().ptx, k.variant.name).instructions}
+    names = set()
+    for source in set(sources):
+        ptx = compile_cuda(source, SIMULATED_CARDS[arch].arch).ptx
+        (entry,) = re.findall(r"\.entry (\w+)", ptx)
+        names |= {instruction.name for instruction in parse(ptx, entry).instructions}
     return set(filter(NEEDS_RECORDING.match, names))
 
 
-@functools.cache
-def recorded_forms():
-    with simulating("sm_90"), planning() as launches:
-        for probe in recording.PROBES:
-            if probe.name in RECORDING["probes"]:
-                probe.run(CPU)
-    return forms(launches)
-
-
-def launch_everything(recipe):
-    """Every rung on every check case; for a model, which has no ladder, a prefill and a step."""
-    for ladder in recipe.RECIPE.ladders:
-        for case, rung in product(ladder.checks, ladder.rungs):
+def sources_of(calls, arch):
+    with simulating(arch), planning() as launches:
+        for call in calls:
             with suppress(Unsupported):
-                rung.run(*ladder.draw(case, CPU))
-    if not recipe.RECIPE.ladders:
-        for precision in PRECISIONS:
-            engine = recipe.Engine(recipe.pack(gpt2.random_weights(GPT2.checked), precision, CPU))
-            engine.start([0] * 5, Sampling())
-            engine.step()
+                call()
+    return [launch.variant.source for launch in launches]
+
+
+@cache
+def recorded_forms():
+    runs = [partial(probe.run, CPU) for probe in recording.PROBES if probe.name in RECORDING["probes"]]
+    return forms(sources_of(runs, "sm_90"), "sm_90")
+
+
+def recipe_sources(path, arch, folder):
+    """Of every rung on every check case; for a model, which has no ladder, what --emit-cuda writes."""
+    recipe = load_recipe(path.stem).RECIPE
+    if recipe.ladders:
+        work = [(ladder, *pair) for ladder in recipe.ladders for pair in product(ladder.rungs, ladder.checks)]
+        return sources_of((partial(rung.run, *ladder.draw(case, CPU)) for ladder, rung, case in work), arch)
+    flags = ["--simulate", "--arch", arch, "--emit-cuda", str(folder)]
+    assert runner.run(recipe, path, "", flags) == 0
+    return [file.read_text("utf-8").partition("\n")[2] for file in folder.glob("*.cu")]
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
 @pytest.mark.parametrize(
-    "name", [pytest.param(path.stem, marks=pytest.mark.recipe(path.stem)) for path in recipe_paths()]
+    "path", [pytest.param(path, id=path.stem, marks=pytest.mark.recipe(path.stem)) for path in recipe_paths()]
 )
-def test_every_form_that_a_recipe_uses_is_recorded(name, arch):
-    with simulating(arch), planning() as launches:
-        launch_everything(load_recipe(name))
-    assert launches or ("hopper" in name and arch != "sm_90")
-    assert not forms(launches) - recorded_forms(), ADVICE
+def test_every_form_that_a_recipe_uses_is_recorded(path, arch, tmp_path):
+    sources = recipe_sources(path, arch, tmp_path)
+    assert sources or arch != "sm_90"
+    assert not forms(sources, arch) - recorded_forms(), ADVICE
 
 
 def test_a_form_without_a_recording_would_be_noticed():
     kernel = Kernel('extern "C" __global__ void k(i64* x) { *x = __ll2float_ru(*x); }')
-    with planning() as launches:
-        kernel(1, 1, (torch.zeros(1, dtype=torch.int64),))
-    assert forms(launches) - recorded_forms() == {"cvt.rp.f32.s64"}
+    sources = sources_of([partial(kernel, 1, 1, (torch.zeros(1, dtype=torch.int64),))], "sm_90")
+    assert forms(sources, "sm_90") - recorded_forms() == {"cvt.rp.f32.s64"}
