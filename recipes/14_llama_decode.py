@@ -202,6 +202,12 @@ struct Span {
     }
 };
 
+__device__ void bulk_prefetch(const void* at, int bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(at), "r"(bytes));
+#endif
+}
+
 __device__ void prefetch_to_l2(const void* at) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
 }
@@ -426,9 +432,7 @@ matvec(const void* matrix, const float* scales, const In* input, const float* ga
     if (threadIdx.x < min(ROWS, s.N - first_row)) {
         result = Result(0, first_row + threadIdx.x, biases, rotations, positions, cache, out, s);
     }
-    if (PREFETCH == 1) {
-        for (int i = blockIdx.x * THREADS + threadIdx.x; i < next_lines; i += gridDim.x * THREADS) prefetch_to_l2(static_cast<const char*>(next) + 128 * i64(i));
-    }
+    if (next_lines > 0 && threadIdx.x == 0) bulk_prefetch(static_cast<const char*>(next) + blockIdx.x * next_lines, next_lines);
     wait_for_earlier_kernels();
     if (TRIGGER == 1) let_later_kernels_start();
 
@@ -463,9 +467,7 @@ matvec(const void* matrix, const float* scales, const In* input, const float* ga
             sum[r] += w[c][r].dot(x);
         }
     }
-    if (PREFETCH == 2) {
-        for (int i = blockIdx.x * THREADS + threadIdx.x; i < next_lines; i += gridDim.x * THREADS) prefetch_to_l2(static_cast<const char*>(next) + 128 * i64(i));
-    }
+    if (next_lines < 0 && threadIdx.x == 0) bulk_prefetch(static_cast<const char*>(next) - int(blockIdx.x) * next_lines, -next_lines);
     float of_warp = warp_sum_rows(sum);
     squares = NORM ? warp_sum(squares) : 0.0f;
     if (lane_id() < ROWS) {
@@ -505,16 +507,16 @@ def matvec(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None, early
     spans = knob("spans", min(4, ceil_div(K, 256 * span)))
     rows = knob("rows", max(2, (16 if bits == 4 else 8) // (1 << (spans - 1).bit_length())))
     warps = ceil_div(K, 32 * span * spans)
-    lines = int(knob("mb", 0) * 8192) if next is not None else 0
+    lines = int(knob("mb", 0) * 2**20 / ceil_div(N, rows) / 128) * 128 if next is not None else 0
     MATVEC(
         ceil_div(N, rows),
         32 * warps,
-        (matrix, scales, x, layer.gamma, layer.eps, *result(layer, out, slot), next if lines else None, min(lines, next.nbytes // 128) if lines else 0),
+        (matrix, scales, x, layer.gamma, layer.eps, *result(layer, out, slot), next if lines else None, lines),
         early=early,
         shared=rows * K * bits // 8 if knob("load", 0) >= 4 else 0,
         W_BITS=bits, T=T, K=K, GROUP_SIZE=GROUP_SIZE, SPAN=span, SPANS=spans, ROWS=rows, WARPS=warps,
         In=x.dtype, Out=out.dtype, NORM=layer.gamma is not None, THEN=layer.then,
-        LOAD=knob("load", 0), BLOCKS=knob("blocks", max(1, knob("resident", 32 if bits > 8 else 16) // warps)), TRIGGER=knob("trigger", 0), PREFETCH=knob("prefetch", 1) if lines else 0,
+        LOAD=knob("load", 0), BLOCKS=knob("blocks", max(1, knob("resident", 32 if bits > 8 else 16) // warps)), TRIGGER=knob("trigger", 0),
     )
 
 
@@ -551,8 +553,9 @@ attend(const T* queries, const T* cache, const i64* position, T* out, float* par
 
     // The cache's newest row is not written yet, so no load may start. But the rows can be on their way to L2.
     let_later_kernels_start();
-    if (KV_PREFETCH)
-    for (int i = threadIdx.x * LINE; i < count * D; i += THREADS * LINE) {
+    if (next_lines == 1 && threadIdx.x < 2 && count > 0) bulk_prefetch(threadIdx.x ? keys : values, count * D * sizeof(T));
+    if (next_lines > 1)
+    for (int i = threadIdx.x * next_lines; i < count * D; i += THREADS * next_lines) {
         prefetch_to_l2(keys + i);
         prefetch_to_l2(values + i);
     }
@@ -690,9 +693,9 @@ def attend(qkv: Tensor, slot: Slot, split: bool, early: bool) -> Tensor:
         warps, keys = KNOBS.get("l.warps", 8), KNOBS.get("l.keys", 4)
     out = empty((1, config.heads * d), T, device)
     parts = empty((config.heads, splits, d + 2), torch.float32, device) if split else None
-    arguments = (qkv, slot.cache, slot.positions, out, parts, group, config.context, math.log2(math.e) / d**0.5, None, 0)
+    arguments = (qkv, slot.cache, slot.positions, out, parts, group, config.context, math.log2(math.e) / d**0.5, None, KNOBS.get("kv", 64))
     lanes = 1 << (d // 8 - 1).bit_length()
-    ATTEND((config.heads // heads, splits), 32 * warps, arguments, early=early, T=T, D=d, SPAN=8, LANES=lanes, HEADS=heads, WARPS=warps, KEYS=keys, KV_PREFETCH=KNOBS.get("kv", 1))
+    ATTEND((config.heads // heads, splits), 32 * warps, arguments, early=early, T=T, D=d, SPAN=8, LANES=lanes, HEADS=heads, WARPS=warps, KEYS=keys)
     if split:
         MERGE(config.heads, d, (parts, out), early=early, T=T, D=d, SPLITS=splits)
     return out
@@ -788,7 +791,7 @@ def transform(
         M = lambda w: w if isinstance(w, Tensor) else w.values
         up = M(block.gate_up.weight)
         apply(block.qkv, x, qkv, slots[i], next=up)
-        apply(block.projection, attention(i, qkv), x, next=up.flatten()[int(KNOBS.get("qkv.mb", 0) * 2**19):])
+        apply(block.projection, attention(i, qkv), x, next=up.flatten()[int(abs(KNOBS.get("qkv.mb", 0)) * 2**19):])
         apply(block.gate_up, x, hidden)
         apply(block.down, hidden, x)
 
