@@ -93,6 +93,15 @@ struct Mbarrier {
                      : "r"(shared_address(this)), "r"(parity)
                      : "memory");
     }
+    // As `wait`, but it gives up after a short while, and says which it was.
+    __device__ bool has_ended(int parity) {
+        u32 ended;
+        asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                     : "=r"(ended)
+                     : "r"(shared_address(this)), "r"(parity)
+                     : "memory");
+        return ended;
+    }
 };
 
 // TMA and wgmma reach shared memory by a path of their own. A thread whose ordinary writes they will read (an
