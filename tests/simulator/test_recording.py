@@ -6,10 +6,11 @@ import re
 from contextlib import suppress
 from functools import cache, partial
 from itertools import product
+from pathlib import Path
 
+from kernel_cookbook import compiler
 from kernel_cookbook.bench import Unsupported, runner
 from kernel_cookbook.cards import SIMULATED_CARDS, simulating
-from kernel_cookbook.compiler import compile_cuda
 from kernel_cookbook.kernel import Kernel, planning
 from kernel_cookbook.loader import load_recipe, recipe_paths
 from kernel_cookbook.simulator.parse import parse
@@ -50,7 +51,8 @@ def test_the_simulator_computes_what_the_gpu_did(probe):
 
 
 NEEDS_RECORDING = re.compile(
-    r"(shfl|vote|match|redux|elect|activemask|bar\.warp|(ld|st|mov)matrix|mma|wgmma|dp4a|cvt|cp|mbarrier|mapa)\."
+    r"\b(?:shfl|vote|match|redux|elect|activemask|bar\.warp|barrier\.cluster|(?:ld|st|mov)matrix|mma|wgmma|dp4a"
+    r"|prmt|lop3|cvt|cp|mbarrier|mapa)\.[\w.:]+"
 )
 
 
@@ -58,7 +60,7 @@ def forms(sources, arch):
     """The instructions of these kernels that need a recording, with all their modifiers."""
     names = set()
     for source in set(sources):
-        ptx = compile_cuda(source, SIMULATED_CARDS[arch].arch).ptx
+        ptx = compiler.compile_cuda(source, SIMULATED_CARDS[arch].arch).ptx
         (entry,) = re.findall(r"\.entry (\w+)", ptx)
         names |= {instruction.name for instruction in parse(ptx, entry).instructions}
     return set(filter(NEEDS_RECORDING.match, names))
@@ -97,6 +99,15 @@ def test_every_form_that_a_recipe_uses_is_recorded(path, arch, tmp_path):
     sources = recipe_sources(path, arch, tmp_path)
     assert sources or arch != "sm_90"
     assert not forms(sources, arch) - recorded_forms(), ADVICE
+
+
+def test_inline_assembly_is_recorded_even_in_variants_that_no_check_compiles():
+    written = set()
+    for path in [*recipe_paths(), *Path(compiler.__file__).with_name("cuda").glob("*.cuh")]:
+        for strings in re.findall(r'asm(?: volatile)?\(((?:\s*"[^"]*")+)', path.read_text("utf-8")):
+            written |= set(NEEDS_RECORDING.findall(re.sub(r'"\s*"', "", strings)))
+    assert "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32" in written
+    assert not written - recorded_forms(), ADVICE
 
 
 def test_a_form_without_a_recording_would_be_noticed():
