@@ -409,7 +409,7 @@ def chunks(a: Linear, bit_tricks: bool = True, rows: int = 8, most: int = 4) -> 
 
 FRAGMENTS = Snippet(
     r"""
-constexpr int BLOCK_THREADS = WARPS * WARP_SIZE;
+constexpr int BLOCK_THREADS = (WARPS + COPIERS) * WARP_SIZE;
 constexpr int Bn = 16 * TILES;  // rows of W for each block
 constexpr int OCTETS = Bm / 8;  // of rows of x
 constexpr int PAIRS = PER_WORD / 2;
@@ -477,27 +477,31 @@ using Meeting = float[WARPS][Bm][Bn + 4];
 
 __device__ void finish(const float (&sums)[TILES][OCTETS][4], Meeting& of_warp, const T* bias, T* y, int rows,
                        int first, int N) {
+    constexpr int AT_ONCE = BLOCK_THREADS / Bn;
+    int column = threadIdx.x % Bn;
+    bool stores = threadIdx.x < AT_ONCE * Bn && first + column < N;
+    float offset = bias && stores ? float(bias[first + column]) : 0.0f;
+    if (warp_id() < WARPS) {
 #pragma unroll
-    for (int tile = 0; tile < TILES; tile++) {
+        for (int tile = 0; tile < TILES; tile++) {
 #pragma unroll
-        for (int i = 0; i < 4 * OCTETS; i++) {
-            int m = i / 4 * 8 + lane_id() % 4 * 2 + i % 2;
-            int n = tile * 16 + i % 4 / 2 * 8 + lane_id() / 4;
-            of_warp[warp_id()][m][n] = sums[tile][i / 4][i % 4];
+            for (int i = 0; i < 4 * OCTETS; i++) {
+                int m = i / 4 * 8 + lane_id() % 4 * 2 + i % 2;
+                int n = tile * 16 + i % 4 / 2 * 8 + lane_id() / 4;
+                of_warp[warp_id()][m][n] = sums[tile][i / 4][i % 4];
+            }
         }
     }
     __syncthreads();  // every warp's sums are there
-#pragma unroll 1
-    for (u32 at = threadIdx.x; at < rows * Bn; at += BLOCK_THREADS) {
-        int m = at / Bn;
-        int n = first + at % Bn;
-        if (n < N) {
-            float sum = bias ? float(bias[n]) : 0.0f;
 #pragma unroll
+    for (int i = 0; i < Bm; i += AT_ONCE) {
+        int m = i + threadIdx.x / Bn;
+        if (stores && m < rows) {
+            float sum = offset;
             for (int warp = 0; warp < WARPS; warp++) {
-                sum += of_warp[warp][m][at % Bn];
+                sum += of_warp[warp][m][column];
             }
-            y[i64(m) * N + n] = T(sum);
+            y[i64(m) * N + first + column] = T(sum);
         }
     }
 }
@@ -506,14 +510,16 @@ __device__ void prefetch(const void* at) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
 }
 
-__device__ void start(const u32* values, int first, Layout p) {
+__device__ void start(const u32* values, const float* scales, int first, Layout p) {
     if (EARLY) {
         let_later_kernels_start();
-        for (int at = threadIdx.x; at < Bn * (EARLY - 1); at += BLOCK_THREADS) {
-            int n = first + at / max(EARLY - 1, 1);
-            int word = at % max(EARLY - 1, 1) * 32;
-            if (n < p.N && word < p.words) {
-                prefetch(values + i64(n) * p.words + word);
+        i64 n = first + threadIdx.x;
+        if (EARLY > 1 && threadIdx.x < Bn && n < p.N) {
+            prefetch(scales + n * p.groups);
+            for (int line = 0; line < EARLY - 1; line++) {
+                if (32 * line < p.words) {
+                    prefetch(values + n * p.words + 32 * line);
+                }
             }
         }
         wait_for_earlier_kernels();
@@ -549,7 +555,7 @@ direct(const T* x, const u32* values, const float* scales, const T* bias, T* y, 
     i64 m = blockIdx.x % ceil_div(M, Bm) * Bm;
     int first = blockIdx.x / ceil_div(M, Bm) * Bn;
     int rows = min(M - int(m), Bm);
-    start(values, first, p);
+    start(values, scales, first, p);
 
     float sums[TILES][OCTETS][4] = {};
     for (int step = warp_id() * STRETCH; step < K; step += UNROLL * WARPS * STRETCH) {
@@ -605,7 +611,7 @@ def direct(a: Linear, tiles: int = 2, warps: int = 4, unroll: int = 1, early: in
     blocks = ceil_div(len(a.x), Bm) * ceil_div(len(a.w.values), 16 * tiles)
     stretch = math.gcd(a.w.group_size, 512 // a.w.bits)
     shared = warps * Bm * (16 * tiles + 4) * 4
-    return launch(DIRECT, a, blocks, 32 * warps, shared=shared, early=early > 0, EARLY=early, Bm=Bm, TILES=tiles, WARPS=warps, UNROLL=unroll, MINB=minb, STRETCH=stretch)
+    return launch(DIRECT, a, blocks, 32 * warps, shared=shared, early=early > 0, EARLY=early, Bm=Bm, TILES=tiles, WARPS=warps, UNROLL=unroll, MINB=minb, COPIERS=0, STRETCH=stretch)
 
 
 PIPELINED = Kernel(
@@ -615,6 +621,8 @@ constexpr int SLICE_K = SLICE * CHUNK;      // of K, for each warp
 constexpr int Bk = WARPS * SLICE_K;         // of K, in a stage
 constexpr int WORDS = STRETCH / CHUNK;      // that a lane has of a stretch
 
+constexpr int COPY_THREADS = (COPIERS ? COPIERS : WARPS) * WARP_SIZE;
+__device__ u32 copier_id() { return COPIERS ? threadIdx.x - WARPS * WARP_SIZE : threadIdx.x; }
 struct Stage {
     u32 values[Bn][Bk / PER_WORD + 4];
     T x[Bm][Bk + CHUNK];
@@ -635,13 +643,13 @@ __device__ void copy_word(void* to_shared, const void* from_global, bool valid) 
 // Starts copying one column of a tile, SIZE elements wide. Rows past the first `rows` become zeros.
 template <int COLUMNS, int SIZE, class E, int ROWS, int PITCH>
 __device__ void copy_column(E (&tile)[ROWS][PITCH], const E* from, u32 stride, int rows) {
-    constexpr int AT_ONCE = BLOCK_THREADS / COLUMNS;
-    int row = threadIdx.x / COLUMNS;
+    constexpr int AT_ONCE = COPY_THREADS / COLUMNS;
+    int row = copier_id() / COLUMNS;
     from += u64(row) * stride;
 #pragma unroll
     for (int r = 0; r < ROWS; r += AT_ONCE) {
         if (r + AT_ONCE <= ROWS || row < ROWS - r) {
-            E* to = &tile[row + r][threadIdx.x % COLUMNS * SIZE];
+            E* to = &tile[row + r][copier_id() % COLUMNS * SIZE];
             if (SIZE == 1) {
                 copy_word(to, from, r < rows - row);
             } else {
@@ -652,13 +660,13 @@ __device__ void copy_column(E (&tile)[ROWS][PITCH], const E* from, u32 stride, i
     }
 }
 
-extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
+extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, MINB)
 pipelined(const T* x, const u32* values, const float* scales, const T* bias, T* y, int M, int K, Layout p) {
     extern __shared__ __align__(16) Stage stages[];
     i64 m = blockIdx.x % ceil_div(M, Bm) * Bm;
     int first = blockIdx.x / ceil_div(M, Bm) * Bn;
     int rows = min(M - int(m), Bm);
-    start(values, first, p);
+    start(values, scales, first, p);
     x += m * K;
     values += i64(first) * p.words;
     scales += i64(first) * p.groups;
@@ -667,25 +675,27 @@ pipelined(const T* x, const u32* values, const float* scales, const T* bias, T* 
         Stage& stage = stages[step % STAGES];
         int start = step * Bk;
         if (start < K) {
-            u32 k = start + threadIdx.x % (Bk / CHUNK) * CHUNK;
+            u32 k = start + copier_id() % (Bk / CHUNK) * CHUNK;
             copy_column<Bk / CHUNK, 4>(stage.values, values + k / PER_WORD, p.words, k < K ? p.N - first : 0);
-            k = start + threadIdx.x % (Bk / SHARING) * SHARING;
+            k = start + copier_id() % (Bk / SHARING) * SHARING;
             copy_column<Bk / SHARING, 1>(stage.scales, scales + k / GROUP, p.groups, k < K ? p.N - first : 0);
-            k = start + threadIdx.x % (Bk / 8) * 8;
+            k = start + copier_id() % (Bk / 8) * 8;
             copy_column<Bk / 8, 8>(stage.x, x + k, K, k < K ? rows : 0);
         }
         cp_async_commit();
     };
-#pragma unroll 1
-    for (int step = 0; step < STAGES - 1; step++) {
-        fetch(step);
-    }
-
     float sums[TILES][OCTETS][4] = {};
-    for (u32 step = 0; step * Bk < K; step++) {
-        cp_async_wait<STAGES - 2>();
-        __syncthreads();  // this stage is whole, and all warps are done with the last
-        fetch(step + STAGES - 1);
+    if (__shfl_sync(ALL_LANES, warp_id(), 0) >= WARPS) {
+#pragma unroll 1
+        for (int step = 1 - STAGES; step * Bk < K; step++) {
+            if (step >= 0) {
+                cp_async_wait<STAGES - 2>();
+                asm volatile("bar.sync 1, %0;" ::"n"(BLOCK_THREADS) : "memory");
+            }
+            fetch(step + STAGES - 1);
+        }
+    } else for (u32 step = 0; step * Bk < K; step++) {
+        asm volatile("bar.sync 1, %0;" ::"n"(BLOCK_THREADS) : "memory");
         const Stage& stage = stages[step % STAGES];
         int k = warp_id() * SLICE_K;
 
@@ -730,7 +740,7 @@ pipelined(const T* x, const u32* values, const float* scales, const T* bias, T* 
 )
 
 
-def pipelined(a: Linear, tiles: int = 2, warps: int = 4, slice: int = 2, stages: int = 3, early: int = 0) -> Tensor:
+def pipelined(a: Linear, tiles: int = 2, warps: int = 4, slice: int = 2, stages: int = 3, early: int = 0, copiers: int = 4, minb: int = 0) -> Tensor:
     require_tensor_cores(a)
     Bm, Bn, chunk = 8 if len(a.x) <= 8 else 16, 16 * tiles, 128 // a.w.bits
     Bk = warps * slice * chunk
@@ -740,7 +750,7 @@ def pipelined(a: Linear, tiles: int = 2, warps: int = 4, slice: int = 2, stages:
     shared = max(stages * stage, warps * Bm * (Bn + 4) * 4)
     if shared > card_of(a.x.device).shared_limit:
         raise Unsupported("too large")
-    return launch(PIPELINED, a, blocks, 32 * warps, shared=shared, early=early > 0, EARLY=early, Bm=Bm, TILES=tiles, WARPS=warps, SLICE=slice, STAGES=stages, STRETCH=stretch, SHARING=sharing)
+    return launch(PIPELINED, a, blocks, 32 * (warps + copiers), COPIERS=copiers, MINB=minb, shared=shared, early=early > 0, EARLY=early, Bm=Bm, TILES=tiles, WARPS=warps, SLICE=slice, STAGES=stages, STRETCH=stretch, SHARING=sharing)
 
 
 def dequantized(a: Linear) -> Tensor:
