@@ -276,6 +276,10 @@ def forward(weights: Weights, ids: Sequence[int], dtype: torch.dtype | None = No
     def linear(x: Tensor, weight: Tensor) -> Tensor:
         return torch.cat([x @ rows.to(dtype).T for rows in weight.split(8192)], -1)
 
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """A group at a time, which keeps the scores of a long context small."""
+        return F.scaled_dot_product_attention(q, k.expand_as(q), v.expand_as(q), is_causal=True)
+
     x = weights.tokens[list(ids)].to(dtype)
     rotation = rotations(config, n).to(x)
     for block in weights.blocks:
@@ -283,10 +287,7 @@ def forward(weights: Weights, ids: Sequence[int], dtype: torch.dtype | None = No
         if block.qkv_bias is not None:
             qkv += block.qkv_bias
         q, k, v = qkv.view(n, -1, config.head_size).transpose(0, 1).split([config.heads, *[config.kv_heads] * 2])
-        heads = [
-            F.scaled_dot_product_attention(*(t[None].expand(1, group, -1, -1) for t in shared), is_causal=True)[0]
-            for shared in zip(rotate(q, rotation).split(group), rotate(k, rotation), v)
-        ]
+        heads = list(map(attend, rotate(q, rotation).split(group), rotate(k, rotation), v))
         x = x + linear(torch.cat(heads).transpose(0, 1).flatten(1), block.projection)
         gate, up = linear(norm(x, block.mlp_norm), block.gate_up).chunk(2, -1)
         x = x + linear(F.silu(gate) * up, block.down)
