@@ -173,20 +173,6 @@ __device__ int strip_row(int consumer) {
     return consumer * WGMMA_ROWS + warp_id() % 4 * 16;
 }
 
-// The bias of a strip that starts at column n.
-template <class E>
-__device__ void add_bias(float (&sums)[BN / 2], const E* bias, const Problem& p, int n) {
-    if (bias) {
-        bias += n + column_of(0);
-        int columns_left = p.N - n - column_of(0);
-#pragma unroll
-        for (int i = 0; i < BN / 2; i++) {
-            int offset = column_of(i) - column_of(0);  // a constant, so no address takes a register
-            sums[i] += offset < columns_left ? float(bias[offset]) : 0.0f;
-        }
-    }
-}
-
 // Stores the strip at (m, n) straight from the registers: a request fills only a few bytes of each sector.
 __device__ void store_directly(const float (&sums)[BN / 2], OUT* c, const Problem& p, int m, int n) {
 #pragma unroll
@@ -198,6 +184,40 @@ __device__ void store_directly(const float (&sums)[BN / 2], OUT* c, const Proble
 }
 """,
     uses=[HOPPER],
+)
+
+BIAS = Snippet(
+    r"""
+// The bias of a strip that starts at column n. It is loaded before the products, so that no one waits for it, and
+// to cost few registers meanwhile it is spread over the warp: a lane holds two of every 64 columns.
+struct Bias {
+    T held[BN / 64][2];
+    bool present;
+
+    __device__ Bias(const T* bias, const Problem& p, int n) : present(bias) {
+#pragma unroll
+        for (int i = 0; i < BN / 32; i++) {
+            int column = n + i / 2 * 64 + 2 * lane_id() + i % 2;
+            held[i / 2][i % 2] = present && column < p.N ? bias[column] : T(0.0f);
+        }
+    }
+
+    __device__ void add_to(float (&sums)[BN / 2]) const {
+        if (present) {
+#pragma unroll
+            for (int i = 0; i < BN / 2; i += 4) {  // two columns, in two rows
+                u32 own = pack2<T>(held[i / 32][0], held[i / 32][1]);
+                u32 pair = __shfl_sync(ALL_LANES, own, column_of(i % 32) / 2);
+#pragma unroll
+                for (int j = 0; j < 4; j++) {
+                    sums[i + j] += unpack<T>(pair, j % 2);
+                }
+            }
+        }
+    }
+};
+""",
+    uses=[SLAB],
 )
 
 
@@ -235,6 +255,7 @@ one_slab(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap 
         fence_for_async_units();
     }
 
+    Bias strip_bias(bias, p, n);
     float sums[BN / 2];
     for (int k = 0; k < p.K; k += BK) {
         __syncthreads();  // the barrier is set up, and all warpgroups are done with the last slab
@@ -246,11 +267,11 @@ one_slab(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap 
         wgmma_wait<0>();
         wgmma_settle(sums);
     }
-    add_bias(sums, bias, p, n);
+    strip_bias.add_to(sums);
     store_directly(sums, c, p, m + strip_row(warpgroup_id()), n);
 }
 """,
-    uses=[SLAB],
+    uses=[BIAS],
 )
 
 
@@ -290,6 +311,7 @@ constexpr int BOX_COLUMNS = ROW_BYTES / sizeof(OUT);  // of C; a box has the 16 
 struct Ring {
     Slab slots[STAGES];
     OUT staging[CONSUMER_WARPS][2][16 * BOX_COLUMNS];
+    T gains[STAGES][BK];  // only for the RMSNorm option below: a slab's part of gamma
     Mbarrier full[STAGES];
     Mbarrier empty[STAGES];
 };
@@ -322,12 +344,17 @@ __device__ void for_each_tile(const Problem& p, Visit visit) {
     }
 }
 
-__device__ void produce(Ring& ring, const TensorMap& a, const TensorMap& b, const Problem& p) {
+__device__ void produce(Ring& ring, const TensorMap& a, const TensorMap& b, const TensorMap* gamma,
+                        const Problem& p) {
     Cursor cursor;
     for_each_tile(p, [&](int m, int n) {
         for (int k = 0; k < p.K; k += BK) {
             ring.empty[cursor.slot].wait(cursor.parity ^ 1);  // emptied in the last lap; passes in the first
             load_slab(ring.slots[cursor.slot], ring.full[cursor.slot], a, b, m, n, k);
+            if (gamma) {
+                ring.full[cursor.slot].arrive_expecting(ROW_BYTES);
+                tma_load(ring.gains[cursor.slot], *gamma, ring.full[cursor.slot], k, 0);
+            }
             cursor.advance();
         }
     });
@@ -418,14 +445,15 @@ __device__ void store_strip(const float (&sums)[BN / 2], Ring& ring, const Tenso
 
 // Sets up the ring and hands out the roles. Consumers call consume(ring, cursor, consumer, m, n) for each tile.
 template <class Consume>
-__device__ void run_roles(const TensorMap& a, const TensorMap& b, const Problem& p, Consume consume) {
+__device__ void run_roles(const TensorMap& a, const TensorMap& b, const Problem& p, Consume consume,
+                          const TensorMap* gamma = nullptr) {
     extern __shared__ __align__(1024) u8 shared[];
     Ring& ring = *reinterpret_cast<Ring*>(shared);
     if (threadIdx.x == 0) {
         tma_prefetch_map(a);
         tma_prefetch_map(b);
         for (int slot = 0; slot < STAGES; slot++) {
-            ring.full[slot].init(1);
+            ring.full[slot].init(gamma ? 2 : 1);
             ring.empty[slot].init(CONSUMER_WARPS * CLUSTER);
         }
         fence_for_async_units();
@@ -440,7 +468,7 @@ __device__ void run_roles(const TensorMap& a, const TensorMap& b, const Problem&
             shrink_registers<40>();
         }
         if (warp_id() == 0 && elect_one()) {
-            produce(ring, a, b, p);
+            produce(ring, a, b, gamma, p);
         }
     } else {
         if constexpr (CONSUMERS == 2) {
@@ -467,47 +495,44 @@ __device__ void run_roles(const TensorMap& a, const TensorMap& b, const Problem&
 
 NORM = Snippet(
     r"""
-// The pairs of gamma for this lane's columns of one step, or zeros past the end.
-__device__ void load_gains(u32 (&gains)[2], const T* gamma, int k, const Problem& p) {
+// Loads a step of this warp's rows, adds to their squares, and multiplies them by gamma.
+__device__ void load_normed(u32 (&A)[4], float (&squares)[4], Ring& ring, int slot, int consumer, int step) {
+    int column_byte = step * STEP_BYTES + lane_id() / 16 * 16;
+    u32 gains[4];
+    ldmatrix(A, swizzled(ring.slots[slot].A, strip_row(consumer) + lane_id() % 16, column_byte));
+    ldmatrix(gains, swizzled(ring.gains, slot, column_byte));  // every lane names the same row
 #pragma unroll
-    for (int i = 0; i < 2; i++) {
-        int column = k + column_of(4 * i);
-        gains[i] = column < p.K ? *reinterpret_cast<const u32*>(gamma + column) : 0;
+    for (int block = 0; block < 4; block++) {
+        float low = unpack<T>(A[block], 0);
+        float high = unpack<T>(A[block], 1);
+        squares[block] = fmaf(low, low, fmaf(high, high, squares[block]));
+        A[block] = multiply_bfloat16_pairs(A[block], gains[block]);
     }
+    wgmma_settle(A);
 }
 
-// Each step is a group of its own, so that one step's A is prepared while the steps before it run.
-__device__ void multiply_normed_tile(float (&sums)[BN / 2], Ring& ring, Cursor& cursor, int consumer,
-                                     const T* gamma, float eps, const Problem& p) {
-    float squares[2] = {};  // of this lane's share of its two rows
-    u32 gains[STEPS][2];    // loaded a slab ahead
-#pragma unroll
-    for (int step = 0; step < STEPS; step++) {
-        load_gains(gains[step], gamma, step * BK / STEPS, p);
-    }
+// A slab's steps go in groups, so that one group's A is prepared while the group before it runs.
+__device__ void multiply_normed_tile(float (&sums)[BN / 2], Ring& ring, Cursor& cursor, int consumer, float eps,
+                                     const Problem& p) {
+    float squares[4] = {};  // this lane's share, by block of A: even blocks lie in its upper row
     int previous = 0;
     for (int k = 0; k < p.K; k += BK) {
-        Slab& slab = ring.slots[cursor.slot];
         ring.full[cursor.slot].wait(cursor.parity);
 #pragma unroll
-        for (int step = 0; step < STEPS; step++) {
-            u32 A[4];
-            int row = strip_row(consumer) + lane_id() % 16;
-            ldmatrix(A, swizzled(slab.A, row, step * STEP_BYTES + lane_id() / 16 * 16));
+        for (int first = 0; first < STEPS; first += GROUP) {
+            u32 A[GROUP][4];
 #pragma unroll
-            for (int block = 0; block < 4; block++) {
-                float low = unpack<T>(A[block], 0);
-                float high = unpack<T>(A[block], 1);
-                squares[block % 2] = fmaf(low, low, fmaf(high, high, squares[block % 2]));
-                A[block] = multiply_bfloat16_pairs(A[block], gains[step][block / 2]);
+            for (int i = 0; i < GROUP; i++) {
+                load_normed(A[i], squares, ring, cursor.slot, consumer, first + i);
             }
-            load_gains(gains[step], gamma, k + BK + step * BK / STEPS, p);
-            wgmma_settle(A);
             wgmma_fence();
-            wgmma<T, !TRANSPOSED>(sums, A, b_descriptor(slab, step));
+#pragma unroll
+            for (int i = 0; i < GROUP; i++) {
+                wgmma<T, !TRANSPOSED>(sums, A[i], b_descriptor(ring.slots[cursor.slot], first + i));
+            }
             wgmma_commit();
-            wgmma_wait<1>();
-            if (step == 0 && k > 0) {
+            wgmma_wait<GROUP < STEPS>();
+            if (first == 0 && k > 0) {
                 release(ring, previous);
             }
         }
@@ -520,7 +545,7 @@ __device__ void multiply_normed_tile(float (&sums)[BN / 2], Ring& ring, Cursor& 
     wgmma_settle(sums);
     float inverse_rms[2];
     for (int row = 0; row < 2; row++) {
-        inverse_rms[row] = rsqrtf(warp_sum<4>(squares[row]) / p.K + eps);
+        inverse_rms[row] = rsqrtf(warp_sum<4>(squares[row] + squares[row + 2]) / p.K + eps);
     }
 #pragma unroll
     for (int i = 0; i < BN / 2; i++) {
@@ -535,20 +560,23 @@ SPECIALISED = Kernel(
     r"""
 extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER)
 specialised(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
-            const __grid_constant__ TensorMap c_map, OUT* c, Problem p, const T* bias, const T* gamma, float eps) {
-    run_roles(a, b, p, [&](Ring& ring, Cursor& cursor, int consumer, int m, int n) {
+            const __grid_constant__ TensorMap c_map, OUT* c, Problem p, const T* bias,
+            const __grid_constant__ TensorMap gamma, float eps) {
+    auto consume = [&](Ring& ring, Cursor& cursor, int consumer, int m, int n) {
+        Bias strip_bias(bias, p, n);
         float sums[BN / 2] = {};
         if constexpr (NORMED) {
-            multiply_normed_tile(sums, ring, cursor, consumer, gamma, eps, p);
+            multiply_normed_tile(sums, ring, cursor, consumer, eps, p);
         } else {
             multiply_tile(sums, ring, cursor, consumer, p);
         }
-        add_bias(sums, bias, p, n);
+        strip_bias.add_to(sums);
         store_strip(sums, ring, c_map, c, p, m, n);
-    });
+    };
+    run_roles(a, b, p, consume, NORMED ? &gamma : nullptr);
 }
 """,
-    uses=[NORM],
+    uses=[NORM, BIAS],
 )
 
 
@@ -577,7 +605,7 @@ def launch_ring(
     c = empty((M, N), g.out_dtype, g.a.device)
     c_map = TensorMap(c, (16, ROW_BYTES // c.element_size())) if staged and rows_aligned(c) else None
 
-    slot_bytes = (BM + BN) * ROW_BYTES + 16  # with its two barriers
+    slot_bytes = (BM + BN + 1) * ROW_BYTES + 16  # with its gains and its two barriers
     staging_bytes = 2 * BM * ROW_BYTES
     stages = min(MAX_STAGES, (card.shared_limit - staging_bytes) // slot_bytes)
     blocks = ceil_div(M, BM * cluster) * ceil_div(N, BN) * cluster
@@ -601,14 +629,14 @@ def launch_ring(
 
 
 def specialised(g: Gemm, tile: Tile, staged: bool = True, persistent: bool = True, early: bool = False) -> Tensor:
-    return launch_ring(SPECIALISED, g, tile, (g.bias, None, 0.0), staged, persistent, early, NORMED=False)
+    return launch_ring(SPECIALISED, g, tile, (g.bias, None, 0.0), staged, persistent, early, NORMED=False, GROUP=2)
 
 
 # ---- Rung 6: a tile to fit the problem ----------------------------------------------------------------------
 # The largest tile reuses the most, but a small C has too few of them for the SMs. Estimate the time of each tile,
 # and take the best. In a kernel this short, setting up counts too: launched early, it overlaps the one before.
 
-TILES = [Tile(128, 256, 1), Tile(128, 256, 2), Tile(128, 128, 2), Tile(64, 128, 1), Tile(64, 64, 1)]
+TILES = [Tile(128, 256, 1), Tile(128, 256, 2), Tile(128, 128, 2), Tile(64, 128, 1), Tile(128, 64, 1), Tile(64, 64, 1)]
 
 
 def choose_tile(g: Gemm, tiles: Sequence[Tile] = TILES) -> Tile:
@@ -622,14 +650,16 @@ def _fastest(tiles: tuple[Tile, ...], M: int, N: int, slabs: int, sms: int) -> T
         BM, BN, cluster = tile
         blocks = ceil_div(M, BM * cluster) * ceil_div(N, BN) * cluster
         multiply = BM * BN / 32  # a slab: an SM does 2048 multiply-adds a cycle
-        copy = min(blocks, sms) * (BM + BN / cluster) * ROW_BYTES / L2_BYTES_A_CYCLE
+        b_cost = 2 if N * slabs * ROW_BYTES > L2_BYTES else 1  # a B that L2 cannot hold is dearer to read again
+        copy = min(blocks, sms) * (BM + b_cost * BN / cluster) * ROW_BYTES / L2_BYTES_A_CYCLE
         store = 3 * multiply
         return ceil_div(blocks, sms) * (slabs * max(multiply, copy) + store) + (cluster - 1) * CLUSTER_CYCLES
 
     return min(tiles, key=cycles)
 
 
-L2_BYTES_A_CYCLE = 5800  # to all SMs together
+L2_BYTES = 50_000_000
+L2_BYTES_A_CYCLE = 6000  # to all SMs together
 CLUSTER_CYCLES = 1000  # to start and end a cluster
 
 
@@ -637,11 +667,12 @@ def fitted(g: Gemm) -> Tensor:
     return specialised(g, choose_tile(g), early=True)
 
 
-def rms_normed(g: Gemm, gamma: Tensor, eps: float, tile: Tile | None = None) -> Tensor:
+def rms_normed(g: Gemm, gamma: Tensor, eps: float, tile: Tile | None = None, GROUP: int = 2) -> Tensor:
     """RMSNorm(a) B + bias. gamma is dense, and starts on a 16-byte boundary."""
-    if g.a.dtype != torch.bfloat16 or g.sizes[2] % 2:
-        raise Unsupported("needs bf16, and an even K")
-    return launch_ring(SPECIALISED, g, tile or choose_tile(g), (g.bias, gamma, eps), NORMED=True)
+    if reason := why_not(g) or (g.a.dtype != torch.bfloat16 and "needs bf16"):
+        raise Unsupported(reason)
+    gains = TensorMap(gamma[None], (1, ROW_BYTES // gamma.element_size()))
+    return launch_ring(SPECIALISED, g, tile or choose_tile(g), (g.bias, gains, eps), NORMED=True, GROUP=GROUP)
 
 
 # ---- Peers, cases, and the run ------------------------------------------------------------------------------
