@@ -20,32 +20,44 @@ Paper     [1] Shah, Bikshandi, Zhang, Thakkar, Ramani, Dao 2024, FlashAttention-
               Algorithms 1 and 2   https://arxiv.org/abs/2407.08608
 
               symbol          variable            memory
-              Q_i, K_j, V_j   shared.Q, .K, .V    shared memory, a ring of slots for each
+              Q_i, K_j, V_j   shared.Q, .K, .V    shared memory, two slots for each; Q_i also registers at d = 128
               S_next, P_cur   S, P                the consumers' registers: S in fp32, P in 16 bits
               m, l, O_i       m, l, O             the consumers' registers
 
-Limits    Compute capability 9.0 only.
-Try       1. 
+          [2] Zadouri et al., FlashAttention-4, whose conditional rescaling is our rung 5
+              https://github.com/Dao-AILab/flash-attention
+Borrows   Recipe 01's benchmark inputs and peers, and its best rung as a yardstick.
+Limits    Compute capability 9.0, forward only, d a multiple of 8 up to 128, rows on 16-byte boundaries, a positive
+          scale: kc.flash_attention sends the rest to recipe 01. The keys are never split between blocks, so a few
+          queries leave most SMs idle (see recipe 02). Jobs are dealt out by shape, whatever kv_end makes of their
+          cost. [1] also has FP8, d = 256, and clusters that share K and V.
+Try       1. In `Job::has_padding`, return false, and run with --check: the NaNs beyond kv_end reach the output.
+          2. In `Consumer::run`, delete the pass with which consumer 0 begins, and run with --simulate (a GPU would
+             hang): it reports the deadlock.
+          3. In `finish_values`, release the slot before the wait. A GPU is then wrong only now and then, if ever;
+             --simulate says that a copy overwrites what a wgmma may still be reading.
 """
 
 import math
-from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
-from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Unsupported, Work, close_to, main
+from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Unsupported, close_to, main
 from kernel_cookbook.cards import card_of
 from kernel_cookbook.hopper import HOPPER, TensorMap, fits_tma, is_hopper
 from kernel_cookbook.inputs import ceil_div
 from kernel_cookbook.kernel import Kernel, Snippet
+from kernel_cookbook.loader import load_recipe
 from kernel_cookbook.memory import empty
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 MAX_D = 128
 PANEL = 64  # columns in a box of TMA: 128 bytes
+STRIP, Br, Bc = 16, 64, 128  # queries of a warp, queries of a warpgroup, keys of a tile
+WARPGROUP_SIZE = 128
+BARRIER_BYTES = 1024  # what follows the tiles in shared memory
 
 
 class Attention(NamedTuple):
@@ -79,224 +91,211 @@ def reference(a: Attention) -> Tensor:
     return out
 
 
-# ---- What the producer and the consumers share --------------------------------------------------------------
+# ---- What all rungs share: tiles, and the two products ------------------------------------------------------
+#
+# A TensorMap holds all four sizes and strides, so any view with dense rows is read where it lies. TMA gives zeros
+# outside the tensor, which pads both N and d to the tile (D is d rounded up to 64). A tile lies in panels of 64
+# columns, swizzled as in recipe 10. K and V lie alike, but wgmma's steps of 16 cross them in different directions:
+#
+#      S = Q K^T sums over the columns of K              O += P V sums over the rows of V
+#
+#                  panel 0       panel 1                                panel 0       panel 1
+#      key 0     | 0| 1| 2| 3| | 4| 5| 6| 7|             keys  0-15   [   step 0  ] [   step 0  ]
+#       ...      |  |  |  |  | |  |  |  |  |             keys 16-31   [   step 1  ] [   step 1  ]
+#      key Bc-1  |  |  |  |  | |  |  |  |  |              ...
+#
+# P never leaves the registers. A warp has a strip of 16 queries, and a lane a share of two of them:
+#
+#      S, as wgmma leaves it                             P, as the next wgmma wants it
+#                     keys 0-7       keys 8-15
+#      rows 0-7    [ S[0] S[1] ]  [ S[4] S[5] ]  ...     [ P[0][0] ]  [ P[0][2] ]  ...     The same lanes: P is
+#      rows 8-15   [ S[2] S[3] ]  [ S[6] S[7] ]          [ P[0][1] ]  [ P[0][3] ]          S, packed in pairs.
 
-SHARED = Snippet(
+TILES = Snippet(
     r"""
-constexpr int WGMMA_ROWS = 64;
-constexpr int CONSUMERS = Br / WGMMA_ROWS;  // warpgroups
-constexpr int THREADS = (1 + CONSUMERS) * WARPGROUP_SIZE;
+constexpr int Br = 64;  // rows of a wgmma
+constexpr int STRIP = Br / 4;
+constexpr int STEP = 16;
+constexpr int CHUNK = 8;  // elements in 16 bytes
 constexpr int ROW_BYTES = 128;
 constexpr int PANEL = ROW_BYTES / sizeof(T);
-constexpr int PANELS = D / PANEL;
-
-struct Problem {
-    int B, Hq, Hkv, Nq, Nk;
-    int section;  // heads whose jobs are sorted together
-    float scale;
-    bool causal;
-};
-
-// Br queries of one head.
-struct Job {
-    int b, h;
-    int i;      // its first query
-    int keys;   // how many of the valid keys its last query sees
-    int reach;  // its row r sees keys 0 to r + reach - 1 of those
-
-    __device__ int keys_seen_by(int row) const {
-        return min(row + reach, keys);
-    }
-};
 
 template <int ROWS>
-struct alignas(1024) Tile {
-    T panels[PANELS][ROWS * PANEL];
+struct alignas(1024) Tile {  // the swizzle repeats every 8 rows, counted from such a boundary
+    T panels[D / PANEL][ROWS * PANEL];
 
-    // The 16-byte chunk that starts at this column.
-    __device__ T* chunk_at(int row, int column) {
-        return panels[column / PANEL] + row * PANEL + (column % PANEL ^ row % 8 * 8);
+    // The address that this lane gives ldmatrix or stmatrix for the 16 x 16 square at (row, column).
+    __device__ T* square_at(int row, int column) {
+        int chunk = column % PANEL / CHUNK + lane_id() / 16;
+        return panels[column / PANEL] + (row + lane_id() % 16) * PANEL + (chunk ^ lane_id() % 8) * CHUNK;
     }
-};
 
-// The barriers of a ring, as in recipe 10. Tile number n, counted through all jobs of the block, uses slot
-// n % SLOTS in lap n / SLOTS.
-template <int SLOTS>
-struct Ring {
-    Mbarrier full[SLOTS], empty[SLOTS];
-
-    __device__ void init() {
-        for (int slot = 0; slot < SLOTS; slot++) {
-            full[slot].init(1);
-            empty[slot].init(4 * CONSUMERS);
-        }
-    }
-    // Waits until the slot was emptied in the lap before, and gives the barrier that will announce tile n.
-    __device__ Mbarrier& claim(u32 n) {
-        empty[n % SLOTS].wait(n / SLOTS % 2 ^ 1);
-        return full[n % SLOTS];
-    }
-    __device__ void await(u32 n) {
-        full[n % SLOTS].wait(n / SLOTS % 2);
-    }
-    __device__ void release(u32 n) {
-        if (lane_id() == 0) {
-            empty[n % SLOTS].arrive();
-        }
-    }
-};
-
-struct Shared {
-    Tile<Br> Q[Q_SLOTS];
-    Tile<Bc> K[STAGES], V[STAGES];
-    T staging[4 * CONSUMERS][BOXES][16 * PANEL];
-    Job jobs[Q_SLOTS];
-    Ring<Q_SLOTS> Q_ring;
-    Ring<STAGES> K_ring, V_ring;
-    Mbarrier landed;
-};
-
-// The number of this block's job in a round. Odd rounds are dealt backwards.
-__device__ u32 job_number(u32 round) {
-    return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-}
-
-__device__ bool has_job(const Problem& p, u32 round) {
-    return job_number(round) < p.B * p.Hq * ceil_div(p.Nq, Br);
-}
-""",
-    uses=[HOPPER],
-)
-
-PRODUCER = Snippet(
-    r"""
-// Sets b, h and i.
-__device__ void locate(Job& job, const Problem& p, u32 number) {
-    u32 tiles = ceil_div(p.Nq, Br);
-    u32 heads = p.B * p.Hq;
-    u32 section = number / (p.section * tiles);
-    u32 first = section * p.section;
-    u32 width = min(p.section, heads - first);
-    u32 within = number - first * tiles;
-    u32 head = first + within % width;
-    bool longest_first = p.section == 1 || (heads - 1 - first) / p.section % 2 == 0;
-    int from_end = longest_first ? within / width : tiles - 1 - within / width;
-    job.b = head / p.Hq;
-    job.h = head % p.Hq;
-    job.i = ceil_div(p.Nq, WGMMA_ROWS) * WGMMA_ROWS - (from_end + 1) * Br;
-}
-
-template <int ROWS>
-__device__ void load_tile(Tile<ROWS>& tile, const TensorMap& map, Mbarrier& done, int b, int h, int row) {
-    if (elect_one()) {
-        done.arrive_expecting(sizeof(tile));
+    // A warp orders the rows from `row` on. That is one arrival on `done`.
+    __device__ void load(const TensorMap& map, Mbarrier& done, int b, int h, int row) {
+        if (elect_one()) {
+            done.arrive_expecting(sizeof(panels));
 #pragma unroll
-        for (int panel = 0; panel < PANELS; panel++) {
-            tma_load(tile.panels[panel], map, done, panel * PANEL, row, h, b);
-        }
-    }
-}
-
-__device__ void zero_rows_from(Tile<Bc>& tile, int first) {
-#pragma unroll 1
-    for (int row = first + lane_id() / 8; row < Bc; row += WARP_SIZE / 8) {
-        for (int panel = 0; panel < PANELS; panel++) {
-            Vec<T>{}.store(tile.panels[panel] + row * PANEL + lane_id() % 8 * 8);
-        }
-    }
-    fence_for_async_units();
-    __syncwarp();  // every lane's zeros are written
-}
-
-__device__ void produce(Shared& shared, const TensorMap& q, const TensorMap& k, const TensorMap& v,
-                        const i64* kv_start, const i64* kv_end, const Problem& p) {
-    u32 n = 0;
-    int landed_parity = 0;
-    for (u32 round = 0; has_job(p, round); round++) {
-        Job job;
-        locate(job, p, job_number(round));
-        int kv_h = u32(job.h) / (u32(p.Hq) / p.Hkv);
-        int start = kv_start ? clamp(kv_start[job.b], 0, p.Nk) : 0;
-        int end = kv_end ? clamp(kv_end[job.b], start, p.Nk) : p.Nk;
-        job.reach = p.causal ? end - start - p.Nq + 1 + job.i : end - start;
-        job.keys = min(Br - 1 + job.reach, end - start);
-
-        Mbarrier& Q_full = shared.Q_ring.claim(round);
-        if (lane_id() == 0) {
-            shared.jobs[round % Q_SLOTS] = job;
-        }
-        __syncwarp();  // the job is written before any lane arrives
-        load_tile(shared.Q[round % Q_SLOTS], q, Q_full, job.b, job.h, job.i);
-
-        for (int key = start; key < start + max(job.keys, 1); key += Bc, n++) {
-            load_tile(shared.K[n % STAGES], k, shared.K_ring.claim(n), job.b, kv_h, key);
-            Mbarrier& V_full = shared.V_ring.claim(n);
-            bool has_padding = end < min(key + Bc, p.Nk);
-            load_tile(shared.V[n % STAGES], v, has_padding ? shared.landed : V_full, job.b, kv_h, key);
-            if (has_padding) {
-                shared.landed.wait(landed_parity);
-                landed_parity ^= 1;
-                zero_rows_from(shared.V[n % STAGES], end - key);
-                if (lane_id() == 0) {
-                    V_full.arrive();
-                }
+            for (int column = 0; column < D; column += PANEL) {
+                tma_load(panels[column / PANEL], map, done, column, row, h, b);
             }
-            __syncwarp();  // no lane falls a lap behind the one that gives the orders
         }
     }
-}
-""",
-    uses=[SHARED],
-)
 
-SOFTMAX = Snippet(
-    r"""
-constexpr float HEADROOM = 8.0f;
-constexpr float MODEST = 1024.0f;
+    // TMA knows nothing of kv_end. Keys beyond it get a weight of 0, but 0 x NaN is NaN: a warp wipes their rows.
+    __device__ void zero_rows_from(int first) {
+#pragma unroll 1
+        for (int at = first * PANEL + lane_id() * CHUNK; at < ROWS * PANEL; at += WARP_SIZE * CHUNK) {
+            for (T* panel : panels) {
+                Vec<T>{}.store(panel + at);
+            }
+        }
+        fence_for_async_units();
+    }
+};
+
+using Scores = float[Bc / 2];
+using Outputs = float[D / 2];
+using Weights = u32[Bc / STEP][4];
 
 // Which of this lane's two rows holds value x of S or O.
 __device__ constexpr int row_of(int x) {
     return x / 2 % 2;
 }
 
+// The descriptor of a step of Q or K: 32 bytes further along a panel's rows, and after four steps the next panel.
+template <int ROWS>
+__device__ u64 step_at(u64 tile, int column) {
+    return wgmma_advance(tile, column / PANEL * ROWS * ROW_BYTES + column % PANEL * sizeof(T));
+}
+
+// A warpgroup's queries. In registers, they spare each tile of keys a read of shared memory.
+struct Queries {
+    u32 fragments[D / STEP][4];
+    u64 descriptor;
+
+    __device__ void take(Tile<Br>* Q, u32 slot) {
+        descriptor = wgmma_advance(wgmma_descriptor(Q), slot * sizeof(*Q));
+#pragma unroll
+        for (int column = 0; Q_IN_REGISTERS && column < D; column += STEP) {
+            ldmatrix(fragments[column / STEP], Q[slot].square_at(warp_id() % 4 * STRIP, column));
+        }
+    }
+};
+
+// Starts S = Q K^T, with the tile K[slot].
+__device__ void start_scores(Scores& S, const Queries& Q, const Tile<Bc>* K, u32 slot) {
+    u64 K_j = wgmma_advance(wgmma_descriptor(K), slot * sizeof(*K));
+    wgmma_fence();
+#pragma unroll
+    for (int column = 0; column < D; column += STEP) {
+        if constexpr (Q_IN_REGISTERS) {
+            wgmma<T>(S, Q.fragments[column / STEP], step_at<Bc>(K_j, column), column > 0);
+        } else {
+            wgmma<T>(S, step_at<Br>(Q.descriptor, column), step_at<Bc>(K_j, column), column > 0);
+        }
+    }
+    wgmma_commit();
+}
+
+// Starts O += P V, with the tile V[slot]. The first tile replaces O, so it is never zeroed.
+__device__ void start_values(Outputs& O, const Weights& P, const Tile<Bc>* V, u32 slot, bool first) {
+    u64 V_j = wgmma_advance(wgmma_descriptor(V, Bc * ROW_BYTES), slot * sizeof(*V));
+    wgmma_fence();
+#pragma unroll
+    for (int key = 0; key < Bc; key += STEP) {
+        wgmma<T, true>(O, P[key / STEP], wgmma_advance(V_j, key * ROW_BYTES), key > 0 || !first);
+    }
+    wgmma_commit();
+}
+
+__device__ void round_weights(Weights& P, const Scores& S) {
+#pragma unroll
+    for (int x = 0; x < Bc / 2; x += 2) {
+        P[x / 8][x / 2 % 4] = pack2<T>(S[x], S[x + 1]);
+    }
+#pragma unroll
+    for (auto& fragment : P) {
+        wgmma_settle(fragment);
+    }
+}
+""",
+    uses=[HOPPER],
+)
+
+# ---- What all rungs share: the mask, the softmax and the output ---------------------------------------------
+#
+# Keys are numbered from kv_start, and a causal mask lines the last query up with the last valid key, as recipe 01
+# draws it. So each query sees a prefix of the keys, one longer than that of the query before.
+
+SOFTMAX = Snippet(
+    r"""
+struct Problem {
+    int heads;  // B * Hq
+    int Hq, Hkv, Nq, Nk;
+    float scale;
+    bool causal;
+};
+
+// Some consecutive queries of one head, and the keys that they see.
+struct Job {
+    int b, h, kv_h;
+    int i;           // the first query
+    int start, end;  // of the valid keys
+    int keys;        // how many of those the last query sees
+    int reach;       // query i + row sees no more than row + reach
+
+    // `rows` queries from `first` on, of head number b * Hq + h.
+    __device__ static Job of(u32 head, int first, int rows, const i64* kv_start, const i64* kv_end, Problem p) {
+        int b = head / p.Hq;
+        int h = head % p.Hq;
+        int start = kv_start ? clamp(kv_start[b], 0, p.Nk) : 0;
+        int end = kv_end ? clamp(kv_end[b], start, p.Nk) : p.Nk;
+        int reach = p.causal ? end - start - p.Nq + 1 + first : end - start;
+        return {b, h, h / (p.Hq / p.Hkv), first, start, end, min(rows - 1 + reach, end - start), reach};
+    }
+    __device__ int keys_seen_by(int row) const {
+        return min(row + reach, keys);
+    }
+    // Whether the tile that starts at `key` runs from the valid keys into others that TMA will fetch.
+    __device__ bool has_padding(int key, const Problem& p) const {
+        return end < min(key + Bc, p.Nk);
+    }
+};
+
+// Hides what the strip that starts at row `strip` of the job must not see of the tile that starts at key j.
+__device__ void mask(Scores& S, const Job& job, int strip, int j) {
+    if (j + Bc > job.keys_seen_by(strip)) {  // only in the last tiles
+        int visible[2];
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+            visible[r] = job.keys_seen_by(strip + lane_id() / 4 + 8 * r) - j - lane_id() % 4 * 2;
+        }
+#pragma unroll
+        for (int x = 0; x < Bc / 2; x++) {
+            S[x] = x / 4 * 8 + x % 2 < visible[row_of(x)] ? S[x] : -INFINITY;
+        }
+    }
+}
+
+constexpr float HEADROOM = 8.0f;   // P stays below 2^8, far inside fp16's range
+constexpr float MODEST = 1024.0f;  // up to here, the rounding of scale * m is too small to show in P
+
+// The running softmax of this lane's two rows. S and m are not yet scaled: the scale joins the change to base 2.
+// Four lanes share a row. Each keeps its own part of l, and the parts meet at the end.
 struct Softmax {
     float m[2] = {-INFINITY, -INFINITY};
     float l[2] = {};
-    float alpha[2], shift[2];
-    bool moved;
+    float alpha[2];  // what O must be multiplied by ...
+    bool moved;      // ... if the last step moved m
 
-    __device__ __forceinline__ void step(float (&S)[Bc / 2], float scale_log2) {
-        float tops[4] = {S[0], S[1], S[2], S[3]};
-#pragma unroll
-        for (int x = 4; x < Bc / 2; x++) {
-            tops[x % 4] = max(tops[x % 4], S[x]);
-        }
-        float top[2] = {max(tops[0], tops[1]), max(tops[2], tops[3])};
-        shift[0] = m[0] * scale_log2; shift[1] = m[1] * scale_log2;
-        bool fits = true;
-#pragma unroll
-        for (int r = 0; r < 2; r++) {
-            fits &= top[r] * scale_log2 - shift[r] <= HEADROOM & fabsf(shift[r]) <= MODEST;
-        }
-        moved = !LAZY || __any_sync(ALL_LANES, !fits);
+    // Turns S into P, in place.
+    __device__ __forceinline__ void step(Scores& S, float scale_log2) {
+        float shift[2] = {m[0] * scale_log2, m[1] * scale_log2};
+        moved = !LAZY || __any_sync(ALL_LANES, !fits(S, shift, scale_log2));
         if (moved) {
-#pragma unroll
-            for (int r = 0; r < 2; r++) {
-                float m_new = max(m[r], warp_max<4>(top[r]));
-                top[r] = m_new == -INFINITY ? 0.0f : m_new;
-                alpha[r] = fast_exp2((m[r] - top[r]) * scale_log2);
-                l[r] *= alpha[r];
-                m[r] = m_new;
-                shift[r] = 0.0f;
-            }
-#pragma unroll
-            for (int x = 0; x < Bc / 2; x++) {
-                S[x] -= top[row_of(x)];
-            }
+            subtract_maxima(S, scale_log2);
+            shift[0] = shift[1] = 0.0f;
         }
-    }
-
-    __device__ __forceinline__ void exps(float (&S)[Bc / 2], float scale_log2) {
 #pragma unroll
         for (int x = 0; x < Bc / 2; x++) {
             S[x] = fast_exp2(S[x] * scale_log2 - shift[row_of(x)]);
@@ -304,7 +303,46 @@ struct Softmax {
         }
     }
 
-    __device__ void rescale(float (&O)[D / 2]) const {
+    // Raises m to the rows' maxima and subtracts it from S, before any scaling: that is exact however large S is.
+    __device__ __forceinline__ void subtract_maxima(Scores& S, float scale_log2) {
+        float top[4] = {m[0], m[0], m[1], m[1]};  // four chains, which need not wait for each other
+#pragma unroll
+        for (int x = 0; x < Bc / 2; x++) {
+            top[x % 4] = max(top[x % 4], S[x]);
+        }
+        float base[2];
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+            float m_new = warp_max<4>(max(top[2 * r], top[2 * r + 1]));
+            base[r] = m_new == -INFINITY ? 0.0f : m_new;  // no key yet, and -inf - -inf would be NaN
+            alpha[r] = fast_exp2((m[r] - base[r]) * scale_log2);
+            l[r] *= alpha[r];
+            m[r] = m_new;
+        }
+#pragma unroll
+        for (int x = 0; x < Bc / 2; x++) {
+            S[x] -= base[row_of(x)];
+        }
+    }
+
+    // Rung 5: whether this lane's scores can do with the old m. Positive floats are ordered as their bits are, and
+    // Hopper has a maximum of THREE integers. Negative scores count as 0, which errs on the safe side.
+    __device__ __forceinline__ static bool fits(const Scores& S, const float (&shift)[2], float scale_log2) {
+        int top[4] = {};
+#pragma unroll
+        for (int x = 0; x < Bc / 2; x += 2) {
+            top[x / 2 % 4] = __vimax3_s32(top[x / 2 % 4], __float_as_int(S[x]), __float_as_int(S[x + 1]));
+        }
+        bool both = true;
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+            float excess = __int_as_float(max(top[r], top[r + 2])) * scale_log2 - shift[r];
+            both &= (excess <= HEADROOM) & (fabsf(shift[r]) <= MODEST);
+        }
+        return both;
+    }
+
+    __device__ void rescale(Outputs& O) const {
         if (moved) {
 #pragma unroll
             for (int x = 0; x < D / 2; x++) {
@@ -313,279 +351,54 @@ struct Softmax {
         }
     }
 };
-""",
-    uses=[SHARED],
-)
 
-CONSUMER = Snippet(
-    r"""
-__device__ int uniform(int x) {
-    return __shfl_sync(ALL_LANES, x, 0);
-}
+// All that it takes to store a strip of O once its last product is done.
+struct Ending {
+    int b, h, i;
+    float inverse[2];  // 1 / l, or 0 for a row that saw no key
 
-struct Consumer {
-    Shared& shared;
-    const Problem& p;
-    int id;      // of the warpgroup, among the consumers
-    int strip;   // the first of this warp's 16 rows
-    u32 (&Q)[D / 16][4];
-    float (&S)[Bc / 2];
-    u32 (&P)[Bc / 16][4];
-    float (&O)[D / 2];
-    u32 round = 0;
-    u32 n = 0;       // the number of the key tile that S is for
-    Job job;
-    Softmax softmax;
-
-    __device__ void take_turn() {
-        if (TURNS == 1 || TURNS == 3) {
-            named_barrier_sync(1 + id, 2 * WARPGROUP_SIZE);
-        }
-    }
-
-    __device__ void pass_turn(int when) {
-        if (TURNS == when) {
-            named_barrier_arrive(id + 1 == CONSUMERS ? 1 : id + 2, 2 * WARPGROUP_SIZE);
-        }
-    }
-
-    __device__ void begin_job() {
-        shared.Q_ring.await(round);
-        const Job& posted = shared.jobs[round % Q_SLOTS];
-        job = {uniform(posted.b), uniform(posted.h), uniform(posted.i), uniform(posted.keys), uniform(posted.reach)};
-        softmax = Softmax();
-        if (Q_REGS) {
-#pragma unroll
-            for (int c = 0; c < D; c += 16) {
-                ldmatrix(Q[c / 16], shared.Q[round % Q_SLOTS].chunk_at(strip + lane_id() % 16, c + lane_id() / 16 * 8));
-            }
-            __syncwarp();  // every lane has read the job and its row of Q
-            shared.Q_ring.release(round);
-        }
-    }
-
-    // S = Q K^T
-    __device__ void start_scores() {
-        u64 Q_i = wgmma_advance(wgmma_descriptor(shared.Q), round % Q_SLOTS * sizeof(Tile<Br>) + id * WGMMA_ROWS * ROW_BYTES);
-        u64 K_j = wgmma_advance(wgmma_descriptor(shared.K), n % STAGES * sizeof(Tile<Bc>));
-        wgmma_fence();
-#pragma unroll
-        for (int c = 0; c < D; c += 16) {
-            u64 b = wgmma_advance(K_j, c / PANEL * Bc * ROW_BYTES + c % PANEL * sizeof(T));
-            if constexpr (Q_REGS) {
-                wgmma<T>(S, Q[c / 16], b, c > 0);
-            } else {
-                wgmma<T>(S, wgmma_advance(Q_i, c / PANEL * Br * ROW_BYTES + c % PANEL * sizeof(T)), b, c > 0);
-            }
-        }
-        wgmma_commit();
-    }
-
-    // O += P V, for the tile before S's.
-    __device__ void start_values(bool accumulate) {
-        u64 V_j = wgmma_advance(wgmma_descriptor(shared.V, Bc * ROW_BYTES), (n - 1) % STAGES * sizeof(Tile<Bc>));
-        shared.V_ring.await(n - 1);
-        wgmma_fence();
-#pragma unroll
-        for (int key = 0; key < Bc; key += 16) {
-            wgmma<T, true>(O, P[key / 16], wgmma_advance(V_j, key * ROW_BYTES), accumulate || key > 0);
-        }
-        wgmma_commit();
-    }
-
-    __device__ __forceinline__ void exponentiate(int j) {
-        wgmma_settle(S);
-        pass_turn(3);
-        shared.K_ring.release(n);
-        if (!Q_REGS && j + Bc >= job.keys) {
-            __syncwarp();
-            shared.Q_ring.release(round);
-        }
-        if (j + Bc > job.keys_seen_by(strip)) {
-            int visible[2];
-#pragma unroll
-            for (int r = 0; r < 2; r++) {
-                visible[r] = job.keys_seen_by(strip + lane_id() / 4 + 8 * r) - j - lane_id() % 4 * 2;
-            }
-#pragma unroll
-            for (int x = 0; x < Bc / 2; x++) {
-                S[x] = x / 4 * 8 + x % 2 < visible[row_of(x)] ? S[x] : -INFINITY;
-            }
-        }
-        softmax.step(S, p.scale * LOG2_E);
-        if (SPLIT != 2) {
-            softmax.exps(S, p.scale * LOG2_E);
-            wgmma_settle(S);
-        }
-    }
-
-    __device__ void finish_values() {
-        if (SPLIT == 1) {
-            shared.V_ring.await(n - 1);
-        }
-        wgmma_wait<0>();
-        wgmma_settle(O);
-        shared.V_ring.release(n - 1);
-    }
-
-    __device__ __forceinline__ void round_to_P() {
-        if (SPLIT == 2) {
-            softmax.exps(S, p.scale * LOG2_E);
-        }
-#pragma unroll
-        for (int x = 0; x < Bc / 2; x += 2) {
-            P[x / 8][x / 2 % 4] = pack2<T>(S[x], S[x + 1]);
-        }
-#pragma unroll
-        for (auto& fragment : P) {
-            wgmma_settle(fragment);
-        }
-        n++;
-    }
-
-    __device__ __forceinline__ void step(int j, bool accumulate) {
-        shared.K_ring.await(n);
-        take_turn();
-        start_scores();
-        start_values(accumulate);
-        pass_turn(1);
-        wgmma_wait<OVERLAP ? 1 : 0>();
-        exponentiate(j);
-        finish_values();
-    }
-
-    struct Result {
-        int b, h, i;
-        float inverse[2];
-    };
-
-    __device__ Result end_job(float* lse) {
-        Result result{job.b, job.h, job.i + strip};
+    // Also writes the log-sum-exp.
+    __device__ Ending(const Softmax& softmax, const Job& job, int strip, float* lse, const Problem& p)
+        : b(job.b), h(job.h), i(job.i + strip) {
 #pragma unroll
         for (int r = 0; r < 2; r++) {
             float l = warp_sum<4>(softmax.l[r]);
-            result.inverse[r] = l == 0.0f ? 0.0f : __fdividef(1.0f, l);
-            int i = result.i + lane_id() / 4 + 8 * r;
-            if (lse && lane_id() % 4 == 0 && 0 <= i && i < p.Nq) {
-                lse[i64(job.b * p.Hq + job.h) * p.Nq + i] = softmax.m[r] * p.scale + __logf(l);
-            }
-        }
-        return result;
-    }
-
-    __device__ void store(const Result& result, const TensorMap& out) {
-#pragma unroll
-        for (int panel = 0; panel < PANELS; panel++) {
-            T* box = shared.staging[strip / 16][panel % BOXES];
-            if (panel % BOXES == 0) {
-                tma_store_wait<0>();
-                __syncwarp();  // TMA has read what the boxes last held
-            }
-#pragma unroll
-            for (int c = 0; c < PANEL; c += 16) {
-                u32 blocks[4];
-#pragma unroll
-                for (int block = 0; block < 4; block++) {
-                    int x = (panel * PANEL + c) / 2 + 2 * block;
-                    blocks[block] = pack2<T>(O[x] * result.inverse[block % 2], O[x + 1] * result.inverse[block % 2]);
-                }
-                stmatrix(box + lane_id() % 16 * PANEL + (c + lane_id() / 16 * 8 ^ lane_id() % 8 * 8), blocks);
-            }
-            if (panel % BOXES == BOXES - 1) {
-                fence_for_async_units();
-                __syncwarp();  // the boxes are whole
-                if (result.i >= 0 && elect_one()) {
-                    for (int at = 0; at < BOXES; at++) {
-                        tma_store(out, shared.staging[strip / 16][at], (panel + 1 - BOXES + at) * PANEL, result.i, result.h, result.b);
-                    }
-                    tma_store_commit();
-                }
-                __syncwarp();
+            inverse[r] = l == 0.0f ? 0.0f : __fdividef(1.0f, l);
+            int query = i + lane_id() / 4 + 8 * r;
+            if (lse && lane_id() % 4 == 0 && 0 <= query && query < p.Nq) {
+                lse[i64(b * p.Hq + h) * p.Nq + query] = softmax.m[r] * p.scale + __logf(l);
             }
         }
     }
 
-    __device__ __forceinline__ void run(const TensorMap& out, float* lse) {
-        if (id == CONSUMERS - 1 && TURNS) {
-            pass_turn(TURNS);
-        }
-        begin_job();
-        shared.K_ring.await(n);
-        take_turn();
-        start_scores();
-        pass_turn(1);
-        wgmma_wait<0>();
-        exponentiate(0);
-        round_to_P();
-        while (true) {
-            for (int j = Bc; j < job.keys; j += Bc) {
-                step(j, j > Bc);
-                softmax.rescale(O);
-                round_to_P();
-            }
-            bool accumulate = job.keys > Bc;
-            Result result = end_job(lse);
-            if (!has_job(p, ++round)) {
-                start_values(accumulate);
-                finish_values();
-                store(result, out);
-                break;
-            }
-            begin_job();
-            step(0, accumulate);
-            round_to_P();
-            store(result, out);
-        }
-        if (id == 0 && TURNS) {
-            named_barrier_sync(1, 2 * WARPGROUP_SIZE);
-        }
+    // O / l goes to shared memory, and TMA stores it in the background, dropping what lies past Nq or d.
+    __device__ void store(const Outputs& O, Tile<STRIP>& staging, const TensorMap& out) const {
         tma_store_wait<0>();
+        __syncwarp();  // TMA has read what `staging` last held
+#pragma unroll
+        for (int column = 0; column < D; column += STEP) {
+            u32 blocks[4];
+#pragma unroll
+            for (int block = 0; block < 4; block++) {
+                int x = column / 2 + 2 * block;
+                blocks[block] = pack2<T>(O[x] * inverse[row_of(x)], O[x + 1] * inverse[row_of(x)]);
+            }
+            stmatrix(staging.square_at(0, column), blocks);
+        }
+        fence_for_async_units();
+        __syncwarp();  // `staging` is whole
+        if (i >= 0 && elect_one()) {
+#pragma unroll
+            for (int column = 0; column < D; column += PANEL) {
+                tma_store(out, staging.panels[column / PANEL], column, i, h, b);
+            }
+            tma_store_commit();
+        }
+        __syncwarp();  // the lanes go on together, as wgmma needs
     }
 };
 """,
-    uses=[SOFTMAX],
-)
-
-FLASH_3 = Kernel(
-    r"""
-extern "C" __global__ void __launch_bounds__(THREADS, 1)
-flash_3(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
-        const __grid_constant__ TensorMap v, const __grid_constant__ TensorMap out, const i64* kv_start,
-        const i64* kv_end, float* lse, const __grid_constant__ Problem p) {
-    extern __shared__ __align__(1024) u8 bytes[];
-    Shared& shared = *reinterpret_cast<Shared*>(bytes);
-    if (threadIdx.x == 0) {
-        tma_prefetch_map(q);
-        tma_prefetch_map(k);
-        tma_prefetch_map(v);
-        tma_prefetch_map(out);
-        shared.Q_ring.init();
-        shared.K_ring.init();
-        shared.V_ring.init();
-        shared.landed.init(1);
-        fence_for_async_units();
-    }
-    __syncthreads();  // the barriers are set up
-
-    if (warpgroup_id() == 0) {
-        if constexpr (CONSUMERS > 1) {
-            shrink_registers<CONSUMERS == 2 ? (Bc > 128 ? 24 : 40) : CONSUMERS == 3 ? 32 : 24>();
-        }
-        if (uniform(warp_id()) == 0) {
-            produce(shared, q, k, v, kv_start, kv_end, p);
-        }
-    } else {
-        if constexpr (CONSUMERS > 1) {
-            grow_registers<CONSUMERS == 2 ? (Bc > 128 ? 240 : 232) : CONSUMERS == 3 ? 160 : 112>();
-        }
-        u32 Q[D / 16][4], P[Bc / 16][4];
-        float S[Bc / 2], O[D / 2];
-        int warp = uniform(warp_id() - 4);
-        Consumer{shared, p, warp / 4, 16 * warp, Q, S, P, O}.run(out, lse);
-    }
-}
-""",
-    uses=[PRODUCER, CONSUMER],
+    uses=[TILES],
 )
 
 
@@ -605,117 +418,489 @@ def why_not(a: Attention) -> str | None:
     return None
 
 
-def flash_3(a: Attention, turns=1, overlap=True, lazy=True, persistent=True, Br=128, Bc=128, stages=2, q_regs=False, split=True, section=None) -> Tensor:
+def prepare(a: Attention) -> tuple[Tensor, int, tuple[object, ...]]:
+    """The output, D, and the arguments with which both kernels start."""
     if reason := why_not(a):
         raise Unsupported(reason)
-    (B, Hq, Nq, d), (_, Hkv, Nk, _), card = a.q.shape, a.k.shape, card_of(a.q.device)
-    D = PANEL * ceil_div(d, PANEL)
+    (B, Hq, Nq, d), (_, Hkv, Nk, _) = a.q.shape, a.k.shape
     out = empty(a.q.shape, a.q.dtype, a.q.device)
-    maps = [TensorMap(x, (1, 1, rows, PANEL)) for x, rows in ((a.q, Br), (a.k, Bc), (a.v, Bc), (out, 16))]
-    tiles = ceil_div(Nq, Br)
-    jobs = B * Hq * tiles
-    for q_slots, boxes in ((2 - q_regs, D // 64), (2 - q_regs, 1), (1, D // 64), (1, 1)):
-        shared = 2 * (D * (q_slots * Br + 2 * stages * Bc) + Br * boxes * PANEL) + 1024
-        if shared <= card.shared_limit:
-            break
-    section = section or (ceil_div(B * Hq, max(1, jobs // (4 * card.sm_count))) if a.causal and not (tiles <= 8 and jobs >= 8 * card.sm_count) else 1)
-    FLASH_3(
-        min(jobs, card.sm_count) if persistent else jobs,
-        128 + 2 * Br,
-        (*maps, a.kv_start, a.kv_end, a.lse, (B, Hq, Hkv, Nq, Nk, section, a.scale, a.causal)),
-        shared=shared,
-        T=a.q.dtype,
+    maps = [TensorMap(x, (1, 1, rows, PANEL)) for x, rows in ((a.q, Br), (a.k, Bc), (a.v, Bc), (out, STRIP))]
+    problem = (B * Hq, Hq, Hkv, Nq, Nk, a.scale, a.causal)
+    return out, PANEL * ceil_div(d, PANEL), (*maps, a.kv_start, a.kv_end, a.lse, problem)
+
+
+# ---- Rung 1: TMA and wgmma ----------------------------------------------------------------------------------
+# Recipe 01's loop with the new instructions. A block is one warpgroup, which waits for each thing that it starts.
+# Copies, products and exponentials overlap only by luck, between the blocks that share an SM.
+
+IN_ORDER = Kernel(
+    r"""
+struct Shared {
+    Tile<Br> Q;
+    Tile<Bc> K, V;
+    Tile<STRIP> staging[4];
+    Mbarrier Q_full, KV_full;
+};
+
+extern "C" __global__ void __launch_bounds__(WARPGROUP_SIZE)
+in_order(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
+         const __grid_constant__ TensorMap v, const __grid_constant__ TensorMap out, const i64* kv_start,
+         const i64* kv_end, float* lse, Problem p) {
+    extern __shared__ __align__(1024) u8 bytes[];
+    Shared& shared = *reinterpret_cast<Shared*>(bytes);
+    int tiles = ceil_div(p.Nq, Br);
+    int strip = warp_id() * STRIP;
+    Job job = Job::of(blockIdx.x / tiles, (tiles - 1 - blockIdx.x % tiles) * Br, Br, kv_start, kv_end, p);
+    if (threadIdx.x == 0) {
+        shared.Q_full.init(1);
+        shared.KV_full.init(2);
+        fence_for_async_units();
+    }
+    __syncthreads();  // the barriers are set up
+    if (warp_id() == 0) {
+        shared.Q.load(q, shared.Q_full, job.b, job.h, job.i);
+    }
+
+    Queries Q;
+    Scores S;
+    Weights P;
+    Outputs O;
+    Softmax softmax;
+    shared.Q_full.wait(0);
+    Q.take(&shared.Q, 0);
+    for (int j = 0; j < max(job.keys, 1); j += Bc) {  // with no key, one masked tile makes O zero
+        int key = job.start + j;
+        if (warp_id() == 0) {
+            shared.K.load(k, shared.KV_full, job.b, job.kv_h, key);
+            shared.V.load(v, shared.KV_full, job.b, job.kv_h, key);
+        }
+        shared.KV_full.wait(j / Bc % 2);
+        if (job.has_padding(key, p)) {
+            if (warp_id() == 0) {
+                shared.V.zero_rows_from(job.end - key);
+            }
+            __syncthreads();  // the zeros are written
+        }
+        start_scores(S, Q, &shared.K, 0);
+        wgmma_wait<0>();
+        wgmma_settle(S);
+
+        mask(S, job, strip, j);
+        softmax.step(S, p.scale * LOG2_E);
+        softmax.rescale(O);
+        round_weights(P, S);
+
+        wgmma_settle(O);
+        start_values(O, P, &shared.V, 0, j == 0);
+        wgmma_wait<0>();
+        wgmma_settle(O);
+        __syncthreads();  // all warps are done with K and V
+    }
+    Ending(softmax, job, strip, lse, p).store(O, shared.staging[warp_id()], out);
+    tma_store_wait<0>();
+}
+""",
+    uses=[SOFTMAX],
+)
+
+
+def in_order(a: Attention) -> Tensor:
+    out, D, arguments = prepare(a)
+    B, Hq, Nq, _ = a.q.shape
+    shared = (2 * Br + 2 * Bc) * D * out.element_size() + BARRIER_BYTES
+    blocks, T = B * Hq * ceil_div(Nq, Br), out.dtype
+    IN_ORDER(blocks, WARPGROUP_SIZE, arguments, shared, T=T, D=D, Bc=Bc, Q_IN_REGISTERS=False, LAZY=False)
+    return out
+
+
+# ---- Rungs 2 to 6: a producer and consumers -----------------------------------------------------------------
+# Rung 2. A producer warp keeps rings of Q, K and V full, as in recipe 10, and two or three consumers share each K
+# and V. A consumer starts two products at once: S for one tile of keys, and P V for the tile before.
+#
+# Rung 3 (PING_PONG), section 3.1 of [1]. Consumers that wait for the same tiles fall into step, and then all want
+# the tensor cores, or all the exponentials. Make them take turns to start their products:
+#
+#      consumer 0    | Q K_j   P V_j-1 |    softmax j    | Q K_j+1   P V_j |   softmax j+1   |
+#      consumer 1    |   softmax j-1   | Q K_j   P V_j-1 |    softmax j    | Q K_j+1   P V_j |
+#
+# Rung 4 (OVERLAPPED), section 3.2. The softmax needs only the first of the two products, so wait only for that.
+# (The assembler hoists the second wait to where the exponentials begin. Forcing it past them is slower.)
+#
+#      tensor cores  | Q K_j | P V_j-1 |                 | Q K_j+1 | P V_j |
+#      this consumer         | softmax j       | rescale |         | softmax j+1 ...
+#
+# Rung 5 (LAZY). m need not be the maximum: any number will do that keeps exp(S - m) in range. So leave it alone
+# until a score passes it by HEADROOM, which after the first tile is rare. Most tiles then need no shuffle and no
+# rescaling of O, and one multiply-add both scales and shifts a score.
+#
+# Rung 6 (persistent). A block for each SM takes one job a round, and one job's last product shares a step with the
+# next job's first. A small problem gets fewer consumers a block, and so more blocks. Causal jobs differ in length,
+# so they are sorted, and dealt there and back. Sorting all of them would part the jobs of a head, whose K and V
+# should meet in L2: only a section of heads is sorted together, up and down by turns, ending on the shortest.
+#
+#      length of job    1 1 2 2 3 3 4 4 | 4 4 3 3 2 2 1 1        two sections of two heads, on four SMs:
+#      block            0 1 2 3 3 2 1 0 | 0 1 2 3 3 2 1 0        each gets a length of 10
+
+PRODUCER = Snippet(
+    r"""
+constexpr int SLOTS = 2;
+
+// The barriers of a ring. Tile n, counted through all jobs of the block, uses slot n % SLOTS in lap n / SLOTS.
+struct Ring {
+    Mbarrier full[SLOTS], empty[SLOTS];
+
+    __device__ void init(int loads, int reading_warps) {
+        for (int slot = 0; slot < SLOTS; slot++) {
+            full[slot].init(loads);
+            empty[slot].init(reading_warps);
+        }
+    }
+    // Waits until the slot was emptied in the lap before, and gives the barrier that will announce tile n.
+    __device__ Mbarrier& claim(u32 n) {
+        empty[n % SLOTS].wait(n / SLOTS % 2 ^ 1);
+        return full[n % SLOTS];
+    }
+    __device__ void await(u32 n) {
+        full[n % SLOTS].wait(n / SLOTS % 2);
+    }
+    __device__ void release(u32 n) {
+        if (lane_id() == 0) {
+            empty[n % SLOTS].arrive();
+        }
+    }
+};
+
+struct Shared {
+    Tile<Br> Q[MAX_CONSUMERS * SLOTS];
+    Tile<Bc> K[SLOTS], V[SLOTS];
+    Tile<STRIP> staging[4 * MAX_CONSUMERS];
+    Job jobs[SLOTS];  // they travel with Q
+    Ring Q_ring, K_ring, V_ring;
+    Mbarrier landed;  // a tile of V with padding is here, but not yet wiped
+};
+
+struct Schedule {
+    int consumers;  // a job has Br queries for each
+    int tiles;      // jobs of a head
+    int section;    // heads whose jobs are sorted together
+    u32 jobs;
+};
+
+// The number of this block's job in a round. Odd rounds are dealt backwards.
+__device__ u32 job_number(u32 round) {
+    return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+}
+
+// As warpgroup_id does, shows the compiler that x is the same in all lanes.
+__device__ int uniform(int x) {
+    return __shfl_sync(ALL_LANES, x, 0);
+}
+
+// Jobs are cut from the end of a head, so the one that is not full is the first, which a causal mask makes the
+// cheapest. It may start before query 0.
+__device__ Job numbered_job(u32 number, Schedule schedule, const i64* kv_start, const i64* kv_end, Problem p) {
+    u32 first = number / (schedule.section * schedule.tiles) * schedule.section;
+    u32 heads_left = p.heads - first;
+    u32 width = min(schedule.section, heads_left);
+    u32 within = number - first * schedule.tiles;
+    bool longest_first = schedule.section == 1 || (heads_left - 1) / schedule.section % 2 == 0;
+    int from_end = longest_first ? within / width : schedule.tiles - 1 - within / width;
+    int i = (ceil_div(p.Nq, Br) - (from_end + 1) * schedule.consumers) * Br;
+    return Job::of(first + within % width, i, schedule.consumers * Br, kv_start, kv_end, p);
+}
+
+__device__ void produce(Shared& shared, const TensorMap& q, const TensorMap& k, const TensorMap& v,
+                        const i64* kv_start, const i64* kv_end, const Schedule& schedule, const Problem& p) {
+    u32 n = 0;
+    int landed_parity = 0;
+    for (u32 round = 0; job_number(round) < schedule.jobs; round++) {
+        Job job = numbered_job(job_number(round), schedule, kv_start, kv_end, p);
+        Mbarrier& Q_full = shared.Q_ring.claim(round);
+        if (lane_id() == 0) {
+            shared.jobs[round % SLOTS] = job;
+        }
+        __syncwarp();  // the job is written before any lane arrives
+#pragma unroll 1
+        for (int consumer = 0; consumer < schedule.consumers; consumer++) {
+            shared.Q[consumer * SLOTS + round % SLOTS].load(q, Q_full, job.b, job.h, job.i + consumer * Br);
+        }
+
+        for (int key = job.start; key < job.start + max(job.keys, 1); key += Bc, n++) {
+            shared.K[n % SLOTS].load(k, shared.K_ring.claim(n), job.b, job.kv_h, key);
+            Mbarrier& V_full = shared.V_ring.claim(n);
+            bool has_padding = job.has_padding(key, p);
+            shared.V[n % SLOTS].load(v, has_padding ? shared.landed : V_full, job.b, job.kv_h, key);
+            if (has_padding) {
+                shared.landed.wait(landed_parity);
+                landed_parity ^= 1;
+                shared.V[n % SLOTS].zero_rows_from(job.end - key);
+                __syncwarp();  // every lane's zeros are written
+                if (lane_id() == 0) {
+                    V_full.arrive();
+                }
+            }
+            __syncwarp();  // no lane falls a lap behind the one that gives the orders
+        }
+    }
+}
+""",
+    uses=[SOFTMAX],
+)
+
+SPECIALISED = Kernel(
+    r"""
+// Consumer c waits at named barrier 1 + c, which opens when the consumer before it arrives there too.
+struct Turns {
+    int id, consumers;
+
+    __device__ void take() const {
+        if (PING_PONG && consumers > 1) {
+            named_barrier_sync(1 + id, 2 * WARPGROUP_SIZE);
+        }
+    }
+    __device__ void pass() const {
+        if (PING_PONG && consumers > 1) {
+            named_barrier_arrive(id + 1 == consumers ? 1 : id + 2, 2 * WARPGROUP_SIZE);
+        }
+    }
+};
+
+struct Consumer {
+    Shared& shared;
+    float scale_log2;
+    int strip;  // the first of this warp's rows in a job
+    Turns turns;
+    Queries& Q;
+    Scores& S;
+    Weights& P;
+    Outputs& O;
+    u32 n = 0;  // the number of the tile of keys that S is for; P is for the one before
+    Job job;
+    Softmax softmax;
+
+    __device__ void begin_job(u32 round) {
+        shared.Q_ring.await(round);
+        job = shared.jobs[round % SLOTS];
+        job.keys = uniform(job.keys);
+        job.reach = uniform(job.reach);
+        Q.take(shared.Q, turns.id * SLOTS + round % SLOTS);
+        softmax = Softmax();
+    }
+
+    // Once S has come, for the tile that starts at key j.
+    __device__ __forceinline__ void exponentiate(int j) {
+        wgmma_settle(S);
+        shared.K_ring.release(n);
+        mask(S, job, strip, j);
+        softmax.step(S, scale_log2);
+        wgmma_settle(S);
+    }
+
+    __device__ void begin_values(bool first) {
+        shared.V_ring.await(n - 1);
+        start_values(O, P, shared.V, (n - 1) % SLOTS, first);
+    }
+
+    __device__ void finish_values() {
+        wgmma_wait<0>();
+        wgmma_settle(O);
+        shared.V_ring.release(n - 1);
+    }
+
+    __device__ void advance() {
+        round_weights(P, S);
+        n++;
+    }
+
+    // The scores of the tile at key j, and the values of the tile before, which may be a job's `first`.
+    __device__ __forceinline__ void step(int j, bool first) {
+        shared.K_ring.await(n);
+        turns.take();
+        start_scores(S, Q, shared.K, n % SLOTS);
+        begin_values(first);
+        turns.pass();
+        wgmma_wait<OVERLAPPED ? 1 : 0>();
+        exponentiate(j);
+        finish_values();
+    }
+
+    __device__ __forceinline__ void run(const TensorMap& out, float* lse, const Schedule& schedule,
+                                        const Problem& p) {
+        if (turns.id == turns.consumers - 1) {
+            turns.pass();  // consumer 0 begins
+        }
+        begin_job(0);
+        shared.K_ring.await(0);
+        turns.take();
+        start_scores(S, Q, shared.K, 0);  // the block's first step has no tile before it
+        turns.pass();
+        wgmma_wait<0>();
+        exponentiate(0);
+        advance();
+
+        for (u32 round = 1;; round++) {
+            for (int j = Bc; j < job.keys; j += Bc) {
+                step(j, j == Bc);
+                softmax.rescale(O);
+                advance();
+            }
+            // The product with this job's last values is still to come. It shares a step with the next job.
+            bool first = job.keys <= Bc;
+            Ending ending(softmax, job, strip, lse, p);
+            if (job_number(round) >= schedule.jobs) {
+                begin_values(first);
+                finish_values();
+                ending.store(O, shared.staging[strip / STRIP], out);
+                break;
+            }
+            __syncwarp();  // every lane has read the last job and its share of Q
+            shared.Q_ring.release(round - 1);
+            begin_job(round);
+            step(0, first);
+            advance();
+            ending.store(O, shared.staging[strip / STRIP], out);
+        }
+
+        if (turns.id == 0) {
+            turns.take();  // no barrier is left half open
+        }
+        tma_store_wait<0>();
+    }
+};
+
+// An SM has 512 registers for each thread of a warpgroup. The producer gives up what it can.
+constexpr int PRODUCER_REGISTERS = MAX_CONSUMERS == 2 ? 40 : 32;
+constexpr int CONSUMER_REGISTERS = MAX_CONSUMERS == 2 ? 232 : 160;
+
+extern "C" __global__ void __launch_bounds__((1 + MAX_CONSUMERS) * WARPGROUP_SIZE, 1)
+specialised(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
+            const __grid_constant__ TensorMap v, const __grid_constant__ TensorMap out, const i64* kv_start,
+            const i64* kv_end, float* lse, Problem p, Schedule schedule) {
+    extern __shared__ __align__(1024) u8 bytes[];
+    Shared& shared = *reinterpret_cast<Shared*>(bytes);
+    if (threadIdx.x == 0) {
+        tma_prefetch_map(q);
+        tma_prefetch_map(k);
+        tma_prefetch_map(v);
+        tma_prefetch_map(out);
+        shared.Q_ring.init(schedule.consumers, 4 * schedule.consumers);
+        shared.K_ring.init(1, 4 * schedule.consumers);
+        shared.V_ring.init(1, 4 * schedule.consumers);
+        shared.landed.init(1);
+        fence_for_async_units();
+    }
+    __syncthreads();  // the barriers are set up
+    wait_for_earlier_kernels();
+    let_later_kernels_start();
+
+    if (warpgroup_id() == 0) {
+        shrink_registers<PRODUCER_REGISTERS>();
+        if (uniform(warp_id()) == 0) {
+            produce(shared, q, k, v, kv_start, kv_end, schedule, p);
+        }
+    } else {
+        grow_registers<CONSUMER_REGISTERS>();
+        Queries Q;
+        Scores S;
+        Weights P;
+        Outputs O;
+        int warp = uniform(warp_id() - 4);
+        Turns turns{warp / 4, schedule.consumers};
+        Consumer{shared, p.scale * LOG2_E, warp * STRIP, turns, Q, S, P, O}.run(out, lse, schedule, p);
+    }
+}
+""",
+    uses=[PRODUCER],
+)
+
+MAX_CONSUMERS = {64: 3, 128: 2}  # by D: as many as have room in the registers for S, P and O
+
+
+class Schedule(NamedTuple):
+    consumers: int
+    tiles: int
+    section: int
+    jobs: int
+
+
+@lru_cache(maxsize=4096)
+def fitted_schedule(heads: int, Nq: int, causal: bool, D: int, sms: int) -> Schedule:
+    def time(consumers: int) -> float:
+        jobs = heads * ceil_div(Nq, consumers * Br)
+        rounds = max(1, jobs / sms / 2) if causal else ceil_div(jobs, sms)
+        return rounds * (consumers + 3)
+
+    consumers = min(range(1, MAX_CONSUMERS[D] + 1), key=time)
+    tiles = ceil_div(Nq, consumers * Br)
+    jobs = heads * tiles
+    sorted_jobs = causal and (tiles > 8 or jobs < 8 * sms)
+    return Schedule(consumers, tiles, ceil_div(heads, max(1, jobs // (4 * sms))) if sorted_jobs else 1, jobs)
+
+
+def flash_3(
+    a: Attention, ping_pong: bool = True, overlapped: bool = True, lazy: bool = True, persistent: bool = True
+) -> Tensor:
+    """The best rung, unless an idea is turned off."""
+    out, D, arguments = prepare(a)
+    (B, Hq, Nq, _), most, sms = a.q.shape, MAX_CONSUMERS[D], card_of(a.q.device).sm_count
+    tiles = ceil_div(Nq, most * Br)
+    schedule = (
+        fitted_schedule(B * Hq, Nq, a.causal, D, sms) if persistent else Schedule(most, tiles, 1, B * Hq * tiles)
+    )
+    SPECIALISED(
+        min(schedule.jobs, sms) if persistent else schedule.jobs,
+        (1 + schedule.consumers) * WARPGROUP_SIZE,
+        (*arguments, schedule),
+        shared=(3 * most * Br + 4 * Bc) * D * out.element_size() + BARRIER_BYTES,
+        early=persistent,
+        T=out.dtype,
         D=D,
-        Br=Br,
         Bc=Bc,
-        STAGES=stages,
-        Q_SLOTS=q_slots,
-        BOXES=boxes,
-        Q_REGS=q_regs,
-        TURNS=turns,
-        OVERLAP=overlap,
+        MAX_CONSUMERS=most,
+        Q_IN_REGISTERS=most == 2,
+        PING_PONG=ping_pong,
+        OVERLAPPED=overlapped,
         LAZY=lazy,
-        SPLIT=split,
     )
     return out
 
 
 def pays(a: Attention) -> bool:
+    """Whether kc.flash_attention should prefer `flash_3` to recipe 01."""
     return why_not(a) is None
-
-
-def flash_attention(a: Attention) -> Tensor:
-    return flash_3(a)
 
 
 # ---- Peers, cases, and the run ------------------------------------------------------------------------------
 
-
-def inputs(
-    dtype: torch.dtype,
-    device: torch.device,
-    B: int,
-    H: int,
-    N: int,
-    d: int,
-    causal: bool = False,
-    Hkv: int | None = None,
-    Nk: int | None = None,
-    padded: bool = False,
-) -> tuple[Attention]:
-    Hkv, Nk = Hkv or H, N if Nk is None else Nk
-    if H % Hkv or not 1 <= d <= MAX_D:
-        raise ValueError(f"H must be a multiple of Hkv, and d from 1 to {MAX_D}")
-    q = torch.randn(B, H, N, d, dtype=dtype, device=device)
-    k, v = (torch.randn(B, Hkv, Nk, d, dtype=dtype, device=device) for _ in range(2))
-    if not padded:
-        return (Attention(q, k, v, bool(causal), d**-0.5),)
-    start, end = 3 + torch.arange(B, device=device), Nk - 5 * torch.arange(B, device=device)
-    for b in range(B):  # a kernel that touches the padding turns out NaN
-        for x in (k, v):
-            x[b, :, : start[b]] = x[b, :, end[b] :] = math.nan
-    return (Attention(q, k, v, bool(causal), d**-0.5, start, end),)
-
-
-def work(a: Attention) -> Work:
-    """Only the scores that the causal mask leaves count."""
-    (B, H, Nq, d), Nk = a.q.shape, a.k.shape[2]
-    scores = sum(max(0, Nk - back) for back in range(Nq)) if a.causal else Nq * Nk
-    return Work(4 * B * H * scores * d, "TFLOP/s")
-
-
-def sdpa(backend: SDPBackend, a: Attention) -> Callable[[], Tensor]:
-    def call() -> Tensor:
-        with sdpa_kernel(backend):
-            return torch.nn.functional.scaled_dot_product_attention(
-                a.q, a.k, a.v, is_causal=a.causal, enable_gqa=a.q.shape[1] != a.k.shape[1]
-            )
-
-    return call
-
-
+PORTABLE = load_recipe("01")
+one_job = partial(flash_3, persistent=False)
 LADDER = Ladder(
     name="attention",
-    inputs=inputs,
+    inputs=PORTABLE.inputs,
     verifier=close_to(reference),
-    work=work,
+    work=PORTABLE.work,
     rungs=[
-        Rung("producer", "wgmma, fed by TMA", partial(flash_3, turns=0, overlap=False, lazy=False, persistent=False)),
-        Rung("ping-pong", "warpgroups take turns", partial(flash_3, overlap=False, lazy=False, persistent=False)),
-        Rung("overlap", "softmax during P V", partial(flash_3, lazy=False, persistent=False)),
-        Rung("lazy", "m moves only when it must", partial(flash_3, persistent=False)),
+        Rung("wgmma", "TMA and wgmma, one thing at a time", in_order),
+        Rung(
+            "producer", "a producer and consumers", partial(one_job, ping_pong=False, overlapped=False, lazy=False)
+        ),
+        Rung("ping-pong", "the consumers take turns", partial(one_job, overlapped=False, lazy=False)),
+        Rung("overlapped", "softmax starts during P V", partial(one_job, lazy=False)),
+        Rung("lazy", "m moves only when it must", one_job),
         Rung("persistent", "a block an SM, many jobs", flash_3),
     ],
     peers=[
-        Peer("SDPA flash", partial(sdpa, SDPBackend.FLASH_ATTENTION)),
-        Peer("SDPA cuDNN", partial(sdpa, SDPBackend.CUDNN_ATTENTION)),
+        Peer("recipe 01", lambda a: partial(PORTABLE.best_rung(a), a), same_result=False),
+        *PORTABLE.LADDER.peers,
     ],
     checks=[
         Case(torch.float16, B=1, H=1, N=200, d=40, causal=True, Nk=170),
         Case(torch.bfloat16, B=2, H=2, N=33, d=128, causal=True, Hkv=1, Nk=300, padded=True),
     ],
     counted=[Case(torch.bfloat16, B=1, H=1, N=128, d=128, Nk=512)],
-    timed=[Case(torch.bfloat16, B=2, H=16, N=2048, d=d, causal=causal) for d, causal in ((64, False), (128, True))],
+    timed=[
+        Case(torch.bfloat16, B=2, H=16, N=2048, d=d, causal=causal) for d, causal in ((64, False), (128, True))
+    ],
     full=[
         Case(torch.bfloat16, B=B, H=H, N=N, d=d, causal=causal)
         for B, H, N, d in ((4, 16, 4096, 128), (4, 32, 4096, 64), (32, 16, 512, 128))

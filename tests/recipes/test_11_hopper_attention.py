@@ -25,7 +25,7 @@ def attention(device, dtype=torch.float16, B=1, H=1, Nq=33, Nk=33, d=64, Hkv=Non
     return recipe.Attention(*(torch.randn(shape).to(device, dtype) for shape in shapes), causal, d**-0.5)
 
 
-def check(a, run=recipe.flash_attention):
+def check(a, run=recipe.flash_3):
     out = run_guarded(run, a)
     assert out.dtype == a.q.dtype
     compare(out, recipe.reference(a))
@@ -59,13 +59,13 @@ def test_arguments_and_reference_are_those_of_recipe_01():
 
 def test_sizes_off_the_tile(hopper):
     a = attention(hopper, Nq=1, Nk=1)
-    assert torch.equal(recipe.flash_attention(a), a.v)
-    assert (recipe.flash_attention(counting_values(hopper, 33, 33, False)) == 16).all()
+    assert torch.equal(recipe.flash_3(a), a.v)
+    assert (recipe.flash_3(counting_values(hopper, 33, 33, False)) == 16).all()
 
 
 @pytest.mark.parametrize(("Nq", "Nk", "expected"), [(1, 4, [1.5]), (2, 5, [1.5, 2.0]), (4, 2, [0, 0, 0, 0.5])])
 def test_causal_aligns_the_last_query_with_the_last_key(hopper, Nq, Nk, expected):
-    assert recipe.flash_attention(counting_values(hopper, Nq, Nk, True))[0, 0, :, 0].tolist() == expected
+    assert recipe.flash_3(counting_values(hopper, Nq, Nk, True))[0, 0, :, 0].tolist() == expected
 
 
 lengths = st.integers(1, 400) | st.sampled_from([63, 64, 65, 127, 128, 129, 191, 192, 193, 256, 257])
@@ -165,13 +165,13 @@ def test_says_why_it_cannot_take_an_input(change, reason):
     assert recipe.why_not(a) is None
     assert reason in recipe.why_not(change(a))
     with pytest.raises(Unsupported, match=reason):
-        recipe.flash_attention(change(a))
+        recipe.flash_3(change(a))
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_89", "sm_120"])
 def test_other_cards_are_refused(arch):
     with simulating(arch), pytest.raises(Unsupported, match=r"compute capability 9\.0"):
-        recipe.flash_attention(attention("cpu"))
+        recipe.flash_3(attention("cpu"))
 
 
 @both_widths
@@ -179,7 +179,7 @@ def test_other_cards_are_refused(arch):
 def test_lengths_do_not_recompile_and_nothing_spills_or_is_serialised(dtype, d):
     with planning() as launches:
         for Nq, Nk, causal in ((1, 700, False), (150, 90, True), (1000, 1000, True)):
-            recipe.flash_attention(attention("cpu", dtype, Nq=Nq, Nk=Nk, d=d, causal=causal))
+            recipe.flash_3(attention("cpu", dtype, Nq=Nq, Nk=Nk, d=d, causal=causal))
     (launch,) = {launch.variant: launch for launch in launches}.values()
     binary = launch.compile()
     assert (binary.spilled_bytes, binary.stack_bytes, binary.slowdowns) == (0, 0, [])
@@ -202,13 +202,13 @@ def test_a_full_card_of_ragged_sequences_gives_the_same_bits_every_time(h100, d)
         x.masked_fill_(((keys < start[:, None]) | (keys >= end[:, None]))[:, None, :, None], math.nan)
     a = a._replace(kv_start=start, kv_end=end)
     first = check(a)
-    assert all(torch.equal(recipe.flash_attention(a), first) for _ in range(20))
+    assert all(torch.equal(recipe.flash_3(a), first) for _ in range(20))
 
 
 @pytest.mark.gpu
 def test_graph_replay_follows_new_inputs_and_lengths(h100):
     a = attention(h100, Nq=200, Nk=200)._replace(kv_end=torch.tensor([200], device=h100))
-    replay = captured(lambda: recipe.flash_attention(a))
+    replay = captured(lambda: recipe.flash_3(a))
     a.v.normal_()
     a.kv_end.fill_(77)
     compare(replay(), recipe.reference(a))
@@ -218,12 +218,12 @@ def test_graph_replay_follows_new_inputs_and_lengths(h100):
 @pytest.mark.parametrize(("B", "H"), [(65536, 1), (1, 65536)])
 def test_more_sequences_or_heads_than_a_grid_has_rows(h100, B, H):
     a = attention(h100, B=B, H=H, Nq=2, Nk=3, d=8)
-    compare(recipe.flash_attention(a), (a.q.double() @ a.k.double().mT * a.scale).softmax(-1) @ a.v.double())
+    compare(recipe.flash_3(a), (a.q.double() @ a.k.double().mT * a.scale).softmax(-1) @ a.v.double())
 
 
 @pytest.mark.gpu
 def test_past_two_to_the_31_elements(h100):
     require_gpu_memory(12)
     x = torch.randn(2**18 + 1, 1, 64, 128, dtype=torch.float16, device=h100)
-    out = recipe.flash_attention(recipe.Attention(x, x, x, False, 0.01))
+    out = recipe.flash_3(recipe.Attention(x, x, x, False, 0.01))
     compare(out[-2:], recipe.reference(recipe.Attention(x[-2:], x[-2:], x[-2:], False, 0.01)))
