@@ -8,11 +8,11 @@ Idea      Start one block on each SM, once a token, and give it a share of the r
           depend on nothing, so they need not follow the chain: one thread fetches them as far ahead as shared
           memory allows. What is left of a link is to hand a few thousand floats from all blocks to all blocks.
 
-              the fetcher, one thread                 the workers, all other warps
-              for each matrix:                        for each matrix:
-                  for each few rows of the block's:       move the block's rows from the ring to registers
-                      wait for a free slot in the ring    read the input until all of it is new
-                      start a copy into it                multiply, and write the block's outputs
+              the fetcher, a thread        the workers, many warps            the finisher, a warp
+              for each few rows:           for each matrix:                   for each matrix:
+                  wait for a free slot         rows: ring -> registers            wait for the workers' sums
+                  start a copy into it         read x until all of it is new      add norm, bias, GELU, residual
+                                               multiply, and sum over a warp      write the block's outputs
 
 Paper     Spector et al. 2025, Look Ma, No Bubbles! Designing a Low-Latency Megakernel for Llama-1B. That kernel
           interprets a list of instructions and signals with counters. Here the program is fixed, and the data is
@@ -51,10 +51,10 @@ from torch import Tensor
 decode = load_recipe("08")
 
 MAX_WIDTH = 4096
-PASSES = 6  # slots of the ring that the workers take at once
+MOST_PASSES = 6  # slots of the ring that the workers take at once
 MAX_SLOTS = 64  # of the ring
 OTHER_SHARED_BYTES = 1024 * 10
-BYTES_IN_FLIGHT = 24 * 1024  # for each SM
+BYTES_IN_FLIGHT = 18 * 1024  # for each SM
 PATIENCE = {"cuda": 1 << 22, "cpu": 1 << 12}  # reads of one value before a thread gives up: a few seconds
 
 # ---- Loading: all the matrices in one tensor, in the order in which they are used ---------------------------
@@ -110,27 +110,53 @@ __device__ void sync_workers() {
     named_barrier_sync(1, WORKERS);
 }
 
+__device__ void sync_workers_and_finisher() {
+    named_barrier_sync(2, WORKERS + WARP_SIZE);
+}
+
+// As warp_id, but the compiler knows that a whole warp branches alike on it. Where it cannot tell, it prepares
+// each shuffle for a warp that has come apart, and that makes them slow. All loops below end on a vote likewise.
+__device__ int uniform_warp_id() {
+    return __shfl_sync(ALL_LANES, warp_id(), 0);
+}
+
+__device__ constexpr int least(int a, int b) {
+    return a < b ? a : b;
+}
+
+__device__ constexpr int power_of_two_from(int n) {
+    return n <= 1 ? 1 : 2 * power_of_two_from(ceil_div(n, 2));
+}
+
 // This block's and this worker's part of a matrix [N, K]. Every block has at least one row.
-template <int N_, int K_>
+template <int N_, int K_, bool NORM_>
 struct Share {
     static constexpr int N = N_;
     static constexpr int K = K_;
+    static constexpr bool NORM = NORM_;
     static constexpr int MOST_ROWS = ceil_div(N, BLOCKS);
     static constexpr int WARPS_A_ROW = ceil_div(K, SPAN * WARP_SIZE);
     static constexpr int ROWS_A_PASS = WARPS / WARPS_A_ROW;
+    static constexpr int PASSES = least(least(MOST_PASSES, WARP_SIZE / ROWS_A_PASS), ceil_div(MOST_ROWS, ROWS_A_PASS));
+    static constexpr int TILE = PASSES * ROWS_A_PASS;  // rows that are multiplied at once
 
     int first = blockIdx.x * N / BLOCKS;
     int rows = (blockIdx.x + 1) * N / BLOCKS - first;
     int row_in_pass = warp_id() / WARPS_A_ROW;
     int column = threadIdx.x % (WARPS_A_ROW * WARP_SIZE) * SPAN;
-    bool has_span = row_in_pass < ROWS_A_PASS && column < K;
+    bool has_span = (WARPS % WARPS_A_ROW == 0 || row_in_pass < ROWS_A_PASS) && column < K;
+
+    // The slots that hold the tile which starts at `row`.
+    __device__ int slots(int row) const {
+        return min(ceil_div(u32(rows - row), ROWS_A_PASS), PASSES);
+    }
 };
 
-using Qkv = Share<3 * WIDTH, WIDTH>;
-using Projection = Share<WIDTH, WIDTH>;
-using Up = Share<HIDDEN, WIDTH>;
-using Down = Share<WIDTH, HIDDEN>;
-using Head = Share<VOCABULARY, WIDTH>;
+using Qkv = Share<3 * WIDTH, WIDTH, true>;
+using Projection = Share<WIDTH, WIDTH, false>;
+using Up = Share<HIDDEN, WIDTH, true>;
+using Down = Share<WIDTH, HIDDEN, false>;
+using Head = Share<VOCABULARY, WIDTH, true>;
 """,
     uses=[HOPPER, decode.SPANS],
 )
@@ -151,22 +177,33 @@ struct State {
     __trap();
 }
 
-// Four trips to L2, one after the other: the fence, the arrival, the last look, and then the data.
-__device__ void sync_grid(State* state, int& passed) {
-    passed++;
-    sync_workers();  // the block's outputs are on their way
-    if (threadIdx.x == 0) {
-        __threadfence();
-        atomicAdd(&state->arrivals, 1);
-        for (int laps = 0; *static_cast<volatile u64*>(&state->arrivals) < passed * BLOCKS; laps++) {
-            if (laps == PATIENCE) {
-                give_up();
+// Workers and finisher call `end_link` after each link. With a barrier that takes four trips to L2, one after the
+// other: the fence, the arrival, the last look, and then the data.
+struct Grid {
+    State* state;
+    int links = 0;
+
+    __device__ void end_link() {
+        if constexpr (GRID_BARRIERS) {
+            links++;
+            if (threadIdx.x >= WORKERS) {
+                __syncwarp();  // the block's outputs are on their way
+                if (lane_id() == 0) {
+                    __threadfence();
+                    atomicAdd(&state->arrivals, 1);
+                    for (int laps = 0; *static_cast<volatile u64*>(&state->arrivals) < links * BLOCKS; laps++) {
+                        if (laps == PATIENCE) {
+                            give_up();
+                        }
+                    }
+                    __threadfence();
+                }
+                __syncwarp();
             }
+            sync_workers_and_finisher();  // all blocks have arrived
         }
-        __threadfence();
     }
-    sync_workers();  // all blocks have arrived
-}
+};
 """,
     uses=[SHARES],
 )
@@ -193,8 +230,6 @@ __device__ void load_four_relaxed(u32* word, const u32* from) {
                  : "memory");
 }
 
-constexpr int MAIL_WORDS = 6 * WIDTH + HIDDEN;
-
 // N floats. The first halves of all spans lie together, then the second, so that a warp's loads have no gaps.
 template <int N>
 struct Mailbox {
@@ -202,36 +237,51 @@ struct Mailbox {
     u32 round;  // counts from 1 over all launches; the words start as zeros
 
     __device__ void send(u32 n, float value) const {
-        u32* to = words + n % SPAN / 4 * (N / 2) + n / SPAN * 4 + n % 4;
-        for (int copy = 0; copy < COPIES; copy++) {
-            store_relaxed(to + copy * MAIL_WORDS, __float_as_uint(value) & ~1 | round & 1);
-        }
+        u32* to = words + (n % SPAN / 4 * (N / 2) + n / SPAN * 4 + n % 4);
+        store_relaxed(to, __float_as_uint(value) & ~1 | round & 1);
     }
 
-    // The span at `column` of each of the mailbox's PARTS equal parts.
+    // The span at `column` of each of the mailbox's PARTS equal parts. A whole warp calls it.
     template <int PARTS>
     __device__ void receive(Span<float> (&spans)[PARTS], int column) const {
 #pragma unroll 1
         for (int laps = 0; laps < PATIENCE; laps++) {
-            u32 stale = 0;
 #pragma unroll
             for (int part = 0; part < PARTS; part++) {
-                const u32* from = words + blockIdx.x % COPIES * MAIL_WORDS + (part * N / PARTS + column) / 2;
+                const u32* from = words + column / 2 + part * N / PARTS / 2;
                 load_four_relaxed(spans[part].word, from);
                 load_four_relaxed(spans[part].word + 4, from + N / 2);
             }
+            u32 stale = 0;
             for (auto& span : spans) {
                 for (u32& word : span.word) {
-                    asm("lop3.b32 %0, %0, %1, %2, 0xf6;" : "+r"(stale) : "r"(word), "r"(round));  // |= word ^ round
+                    // stale |= word ^ round. Written so, the compiler would test the words one by one.
+                    asm("lop3.b32 %0, %0, %1, %2, 0xf6;" : "+r"(stale) : "r"(word), "r"(round));
                     word &= ~1;
                 }
             }
-            if (stale % 2 == 0) {
+            if (__all_sync(ALL_LANES, stale % 2 == 0)) {
                 return;
             }
-            if (NAP) __nanosleep(NAP);
         }
         give_up();
+    }
+};
+
+// The mailboxes of one layer. Its output is the next layer's `input`, so that one is used once more a launch.
+struct Mail {
+    Mailbox<WIDTH> input;
+    Mailbox<3 * WIDTH> qkv;
+    Mailbox<WIDTH> attended, halfway;
+    Mailbox<HIDDEN> hidden;
+
+    __device__ Mail(u32* words, u32 launches, int layers, int layer) {
+        u32 round = launches * layers + layer + 1;
+        input = {words, round + launches};
+        qkv = {words + WIDTH, round};
+        attended = {words + 4 * WIDTH, round};
+        halfway = {words + 5 * WIDTH, round};
+        hidden = {words + 6 * WIDTH, round};
     }
 };
 """,
@@ -266,19 +316,23 @@ struct Cursor {
 struct Fetcher {
     Ring& ring;
     const W* matrix;
+    const char* ahead;
     Cursor next = {0, 0};
-    Cursor oldest = {SLOTS - IN_FLIGHT, 1};  // starts in the lap before the first, for which no one waits
 
     template <class S>
     __device__ void fetch(S share) {
 #pragma unroll 1
         for (int row = 0; row < share.rows; row += S::ROWS_A_PASS) {
-            int bytes = min(S::ROWS_A_PASS, share.rows - row) * S::K * sizeof(W);
-            ring.filled[oldest.slot].wait(oldest.parity);
+            Cursor oldest = next.plus(SLOTS - (row < SLOTS * S::ROWS_A_PASS ? IN_FLIGHT : HEAD_IN_FLIGHT));
+            ring.filled[oldest.slot].wait(oldest.parity ^ 1);  // both a lap back, so in the first lap they pass
             ring.emptied[next.slot].wait(next.parity ^ 1);
+            int bytes = min(S::ROWS_A_PASS, share.rows - row) * S::K * sizeof(W);
             ring.filled[next.slot].arrive_expecting(bytes);
             tma_stream(ring.slots[next.slot], matrix + i64(share.first + row) * S::K, bytes, ring.filled[next.slot]);
-            oldest = oldest.plus(1);
+            if (PREFETCH && S::N != VOCABULARY) {
+                asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(ahead), "r"(PREFETCH));
+                ahead += PREFETCH;
+            }
             next = next.plus(1);
         }
         matrix += i64(S::N) * S::K;
@@ -296,7 +350,125 @@ struct Fetcher {
 #
 # W gamma and W beta are known from loading, and the sums of x and x^2 are added up like two more rows.
 
-MULTIPLY = Snippet(
+WORKER = Snippet(
+    r"""
+struct Scratch {
+    uint4 input[2][WIDTH / SPAN];  // in halves of spans, as in a Mailbox
+    float partial[2][WARPS][power_of_two_from(MOST_PASSES + 2)];  // taken in turn: one may still be being read
+    alignas(16) float m[WARPS];    // attention's state for each warp's keys
+    alignas(16) float l[WARPS];
+    alignas(16) float O[WARPS][D];
+};
+
+struct Worker {
+    Ring& ring;
+    Scratch& scratch;
+    const float* gamma;  // of the next norm
+    Cursor next = {0, 0};
+    int turn = 0;
+    //TRACER
+
+    // This worker's spans of the tile that starts at `row`.
+    template <class S>
+    __device__ void take(float (&w)[S::PASSES][SPAN], S share, int row) {
+        Cursor mine = next.plus(min(lane_id(), share.slots(row) - 1));  // a lane for each slot
+        while (!__all_sync(ALL_LANES, ring.filled[mine.slot].has_ended(mine.parity))) {
+        }
+        __syncwarp();  // what one lane has seen arrive, all may read
+        Span<W> spans[S::PASSES];
+#pragma unroll
+        for (int pass = 0; pass < S::PASSES; pass++) {
+            const W* from = ring.slots[next.plus(pass).slot] + share.row_in_pass * S::K + share.column;
+            bool exists = share.has_span && row + pass * S::ROWS_A_PASS + share.row_in_pass < share.rows;
+            spans[pass] = exists ? Span<W>::load(from) : Span<W>{};
+        }
+#pragma unroll
+        for (int pass = 0; pass < S::PASSES; pass++) {
+            for (int i = 0; i < SPAN; i++) {
+                w[pass][i] = spans[pass][i];
+            }
+            if (SETTLE) wgmma_settle(w[pass]);  // converted now, not when they are used
+        }
+        next = next.plus(share.slots(row));
+    }
+
+    // This worker's span of the input. All blocks read the same few lines of L2, so only one row of workers does.
+    // Taking the first value off all changes no norm, and keeps a large mean from swamping the variance.
+    template <class S>
+    __device__ void receive(float (&x)[SPAN], S share, Mailbox<S::K> mail) {
+        Span<float> span[1];
+        int column = share.has_span ? share.column : 0;
+        bool reads = S::WARPS_A_ROW == WARPS || uniform_warp_id() < S::WARPS_A_ROW;
+        if (reads) {
+            mail.receive(span, column);
+        }
+        float first = 0.0f;
+        if constexpr (S::NORM || S::WARPS_A_ROW < WARPS) {
+            uint4* halves = reinterpret_cast<uint4*>(span[0].word);
+            if (reads && share.has_span) {
+                scratch.input[0][column / SPAN] = halves[0];
+                scratch.input[1][column / SPAN] = halves[1];
+            }
+            sync_workers();  // the whole input is there
+            halves[0] = scratch.input[0][column / SPAN];
+            halves[1] = scratch.input[1][column / SPAN];
+            first = S::NORM ? __uint_as_float(scratch.input[0][0].x) : 0.0f;
+        }
+        for (int i = 0; i < SPAN; i++) {
+            x[i] = share.has_span ? span[0][i] - first : 0.0f;
+        }
+    }
+
+    // Multiplies the block's rows of the next matrix by the mail, and leaves each warp's sums for the finisher.
+    template <class S>
+    __device__ void multiply(S share, Mailbox<S::K> mail) {
+        auto gain = S::NORM && share.has_span ? Span<float>::load(gamma + share.column) : Span<float>{};
+        gamma += S::NORM * WIDTH;
+        float x[SPAN];
+        float total = 0.0f;
+        float squares = 0.0f;
+        int row = 0;
+#pragma unroll 1
+        do {
+            float w[S::PASSES][SPAN];
+            take(w, share, row);
+            //TRACE
+            if (row == 0) {
+                receive(x, share, mail);
+                for (int i = 0; S::NORM && i < SPAN; i++) {
+                    total += x[i];
+                    squares += x[i] * x[i];
+                    x[i] *= gain[i];
+                }
+            }
+            //TRACE
+            float sum[power_of_two_from(S::PASSES + 2 * S::NORM)] = {};
+#pragma unroll
+            for (int pass = 0; pass < S::PASSES; pass++) {
+                for (int i = 0; i < SPAN; i++) {
+                    sum[pass] += w[pass][i] * x[i];
+                }
+            }
+            if constexpr (S::NORM) {
+                sum[S::PASSES] = total;
+                sum[S::PASSES + 1] = squares;
+            }
+            float of_warp = warp_sum_rows(sum);
+            if (lane_id() < S::PASSES + 2 * S::NORM) {
+                scratch.partial[turn][warp_id()][lane_id()] = of_warp;
+            }
+            turn ^= 1;
+            sync_workers_and_finisher();  // every warp's sums are there, and every warp is done with the slots
+            //TRACE
+            row += S::TILE;
+        } while (S::MOST_ROWS > S::TILE && row < share.rows);
+    }
+};
+""",
+    uses=[MAIL, RING, decode.ROW_SUMS],
+)
+
+FINISHER = Snippet(
     r"""
 struct alignas(16) Constants {
     float scale;     // of a row of INT8
@@ -304,157 +476,56 @@ struct alignas(16) Constants {
     float of_gamma;  // W gamma
 };
 
-__device__ constexpr int power_of_two_from(int n) {
-    return n <= 1 ? 1 : 2 * power_of_two_from(ceil_div(n, 2));
-}
-
-struct Scratch {
-    alignas(16) u32 input[2][(Down::ROWS_A_PASS > 1 && HIDDEN > WIDTH ? HIDDEN : WIDTH) / 2];  // in halves of spans, as in a Mailbox
-    float partial[2][WARPS][power_of_two_from(PASSES + 2)];
-    float residual[Down::MOST_ROWS];
-    float m[WARPS], l[WARPS];  // of each warp's keys in attention
-    alignas(16) float O[WARPS][D];
-};
-
-struct Worker {
+struct Finisher {
     Ring& ring;
     Scratch& scratch;
     const Constants* constants;  // of the next matrix
-    const float* gamma;          // of the next norm
     float eps;
     Cursor next = {0, 0};
-    int turn = 0;  // which of the two `partial` to use: the other may still be being read
+    int turn = 0;
 
-    // This worker's spans of the next slots, which hold up to `rows` rows. Gives the number of slots.
-    template <int COUNT, class S>
-    __device__ int take(float (&w)[COUNT][SPAN], S share, int rows) {
-        int slots = min(ceil_div(rows, S::ROWS_A_PASS), COUNT);
-        if (lane_id() < slots) {
-            Cursor mine = next.plus(lane_id());
-            ring.filled[mine.slot].wait(mine.parity);
-        }
-        __syncwarp();  // all the slots are filled
-        Span<W> spans[COUNT];
-#pragma unroll
-        for (int pass = 0; pass < COUNT; pass++) {
-            const W* from = ring.slots[next.plus(pass).slot] + share.row_in_pass * S::K + share.column;
-            bool exists = share.has_span && pass * S::ROWS_A_PASS + share.row_in_pass < rows;
-            spans[pass] = exists ? Span<W>::load(from) : Span<W>{};
-        }
-#pragma unroll
-        for (int pass = 0; pass < COUNT; pass++) {
-            for (int i = 0; i < SPAN; i++) {
-                w[pass][i] = spans[pass][i];
-            }
-            wgmma_settle(w[pass]);  // converted now, not when they are used
-        }
-        return slots;
-    }
-
-    // This worker's span of the input. Every block reads the same few lines of L2, so each reads them only once.
-    // For a norm, `pivot` is taken off all values: that changes nothing, but keeps mean^2 from swamping the variance.
-    template <bool NORM, class S>
-    __device__ void receive(float (&x)[SPAN], S share, Mailbox<S::K> mail) {
-        Span<float> span[1] = {};
-        if (share.has_span && (share.row_in_pass == 0 || !STAGED)) {
-            mail.receive(span, share.column);
-        }
-        float pivot = 0.0f;
-        if constexpr (STAGED && (NORM || S::ROWS_A_PASS > 1)) {
-            auto half_of = [&](int half) { return reinterpret_cast<uint4*>(&scratch.input[half][share.column / 2]); };
-            uint4* halves = reinterpret_cast<uint4*>(span[0].word);
-            if (share.has_span && share.row_in_pass == 0) {
-                *half_of(0) = halves[0];
-                *half_of(1) = halves[1];
-            }
-            sync_workers();  // the whole input is there
-            if (share.has_span) {
-                halves[0] = *half_of(0);
-                halves[1] = *half_of(1);
-                pivot = NORM ? __uint_as_float(scratch.input[0][0]) : 0.0f;
-            }
-        }
-        for (int i = 0; i < SPAN; i++) {
-            x[i] = span[0][i] - pivot;
-        }
-    }
-
-    // Multiplies the block's rows of the next matrix by the mail, and calls finish(n, y) for each.
-    template <bool NORM, class S, class Finish>
-    __device__ void multiply(S share, Mailbox<S::K> mail, Finish finish) {
-        constexpr int AT_ONCE = S::MOST_ROWS > PASSES * S::ROWS_A_PASS ? PASSES : ceil_div(S::MOST_ROWS, S::ROWS_A_PASS);
-        constexpr int TILE = AT_ONCE * S::ROWS_A_PASS;
-        constexpr int SUMS = power_of_two_from(AT_ONCE + 2 * NORM);
-        auto gain = NORM && share.has_span ? Span<float>::load(gamma + share.column) : Span<float>{};
-        float x[SPAN];
-        float total = 0.0f;
-        float squares = 0.0f;
-
+    // The other half of Worker::multiply. Lane l takes the block's rows l, l + 32, ... and calls then(n, output n).
+    template <class S, class Then>
+    __device__ void finish(S share, Then then) {
+        int row = 0;
 #pragma unroll 1
-        for (int tile = 0; tile < S::MOST_ROWS; tile += TILE) {
-            int row = tile + threadIdx.x;  // the one that this worker finishes
-            bool finishes = threadIdx.x < TILE && row < share.rows;
-            Constants of_row = finishes ? constants[share.first + row] : Constants{};
-            float w[AT_ONCE][SPAN];
-            int slots = take(w, share, share.rows - tile);
-            //TRACE
-            if (tile == 0) {
-                receive<NORM>(x, share, mail);
-                for (int i = 0; NORM && i < SPAN; i++) {
-                    total += x[i];
-                    squares += x[i] * x[i];
-                    x[i] *= gain[i];
-                }
-            }
-            //TRACE
-
-            float sum[SUMS] = {};
-#pragma unroll
-            for (int pass = 0; pass < AT_ONCE; pass++) {
-                for (int i = 0; i < SPAN; i++) {
-                    sum[pass] += w[pass][i] * x[i];
-                }
-            }
-            if constexpr (NORM) {
-                sum[AT_ONCE] = total;
-                sum[AT_ONCE + 1] = squares;
-            }
-            auto& partial = scratch.partial[turn];
+        do {
+            u32 mine = u32(lane_id() - row) % WARP_SIZE;  // within the tile
+            bool has_row = mine < min(S::TILE, share.rows - row);
+            u32 n = share.first + row + (has_row ? mine : 0);
+            Constants of_row = constants[n];
+            auto* partial = scratch.partial[turn] + mine % S::ROWS_A_PASS * S::WARPS_A_ROW;
             turn ^= 1;
-            float of_warp = warp_sum_rows(sum);
-            if (lane_id() < SUMS) {
-                partial[warp_id()][lane_id()] = of_warp;
-            }
-            sync_workers();  // every warp's sums are there, and every warp is done with the slots
+            auto whole = [&](int which) {
+                float result = partial[0][which];
+                for (int warp = 1; warp < S::WARPS_A_ROW; warp++) {
+                    result += partial[warp][which];
+                }
+                return result;
+            };
+            sync_workers_and_finisher();  // every warp's sums are there, and every warp is done with the slots
 
-            if (finishes) {
-                auto whole = [&](int which) {
-                    float result = 0.0f;
-                    for (int warp = 0; warp < S::WARPS_A_ROW; warp++) {
-                        result += partial[threadIdx.x % S::ROWS_A_PASS * S::WARPS_A_ROW + warp][which];
-                    }
-                    return result;
-                };
-                float y = whole(threadIdx.x / S::ROWS_A_PASS) * of_row.scale;
-                if constexpr (NORM) {
-                    float mean = whole(AT_ONCE) * (1.0f / S::K);
-                    float variance = max(whole(AT_ONCE + 1) * (1.0f / S::K) - mean * mean, 0.0f);
+            if (has_row) {
+                float y = whole(mine / S::ROWS_A_PASS) * of_row.scale;
+                if constexpr (S::NORM) {
+                    float mean = whole(S::PASSES) * (1.0f / S::K);
+                    float variance = max(whole(S::PASSES + 1) * (1.0f / S::K) - mean * mean, 0.0f);
                     y = (y - mean * of_row.of_gamma) * rsqrtf(variance + eps);
                 }
-                finish(share.first + row, y + of_row.bias);
+                then(n, y + of_row.bias);
             }
-            if (warp_id() == WARPS - 1 && lane_id() < slots) {
+            if (lane_id() < share.slots(row)) {
                 ring.emptied[next.plus(lane_id()).slot].arrive();
             }
-            next = next.plus(slots);
-            //TRACE
-        }
+            next = next.plus(share.slots(row));
+            row += S::TILE;
+            __syncwarp();
+        } while (S::MOST_ROWS > S::TILE && row < share.rows);
         constants += S::N;
-        gamma += NORM * WIDTH;
     }
 };
 """,
-    uses=[MAIL, RING, decode.ROW_SUMS],
+    uses=[WORKER],
 )
 
 ATTENTION = Snippet(
@@ -462,146 +533,130 @@ ATTENTION = Snippet(
 // Recipe 08's attention, for head blockIdx.x. The cached keys and values are asked for before the query comes.
 // The new token's come by mail with it, and start the online softmax.
 constexpr int LANES = power_of_two_from(D / SPAN);  // that share a key
-constexpr int KEYS_A_PASS = WORKERS / LANES;
+constexpr int KEYS_A_PASS = WARP_SIZE / LANES;
 constexpr int KEY_PASSES = 4;
+constexpr int KEYS_A_WARP = KEY_PASSES * KEYS_A_PASS;
 
-// Combines the lanes of a warp that hold the same span of different keys.
-template <class Combine>
-__device__ float over_keys(float x, Combine combine) {
+// Sums each value over the lanes that differ in the bits from LOW up to HIGH. A step's shuffles run side by side.
+template <int LOW, int HIGH, int N>
+__device__ void sum_each(float (&values)[N]) {
 #pragma unroll
-    for (int distance = LANES; distance < WARP_SIZE; distance *= 2) {
-        x = combine(x, __shfl_xor_sync(ALL_LANES, x, distance));
-    }
-    return x;
-}
-
-template <class E>
-__device__ float score(Span<float> q, Span<E> k, float scale) {
-    float dot = 0.0f;
-    for (int i = 0; i < SPAN; i++) {
-        dot += q[i] * k[i];
-    }
-    return warp_sum<LANES>(dot * scale);
-}
-
-__device__ void attend(Scratch& scratch, const T* cache, int position, float scale, Mailbox<3 * WIDTH> in, Mailbox<WIDTH> out) {
-    auto &m_of = scratch.m, &l_of = scratch.l;
-    auto& O_of = scratch.O;
-    bool has_span = threadIdx.x % LANES * SPAN < D;
-    int column = has_span ? threadIdx.x % LANES * SPAN : 0;
-    const T* keys = cache + i64(blockIdx.x) * CONTEXT * D + column;
-    const T* values = keys + i64(CONTEXT) * WIDTH;
-
-    int key = threadIdx.x / LANES;
-    Span<T> k[KEY_PASSES], v[KEY_PASSES];
-    auto load_keys = [&] {
-#pragma unroll
-        for (int pass = 0; pass < KEY_PASSES; pass++) {
-            i64 mine = key + pass * KEYS_A_PASS;
-            k[pass] = mine < position ? Span<T>::load(keys + mine * D) : Span<T>{};
-            v[pass] = mine < position ? Span<T>::load(values + mine * D) : Span<T>{};
+    for (int distance = LOW; distance < HIGH; distance *= 2) {
+        for (float& value : values) {
+            value += __shfl_xor_sync(ALL_LANES, value, distance);
         }
-    };
-    load_keys();
-    scale *= has_span ? LOG2_E : 0.0f;
-    Span<float> fresh[3];  // q, k and v
-    //TRACE
-    in.receive(fresh, blockIdx.x * D + column);
-    //TRACE
-
-    float m = score(fresh[0], fresh[1], scale);
-    float l = key == 0 ? 1.0f : 0.0f;  // the new token counts once
-    float O[SPAN];
-    for (int i = 0; i < SPAN; i++) {
-        O[i] = l * fresh[2][i];
     }
-    for (int done = 0;;) {
-        float S[KEY_PASSES];
-        float m_new = m;
+}
+
+__device__ void attend(Worker& worker, const T* cache, int position, float scale, Mailbox<3 * WIDTH> mail) {
+    bool has_span = lane_id() % LANES * SPAN < D;
+    int column = has_span ? lane_id() % LANES * SPAN : 0;
+    const T* keys = cache + blockIdx.x * CONTEXT * D + column;
+    const T* values = keys + CONTEXT * WIDTH;
+    scale *= has_span ? LOG2_E : 0.0f;
+
+    Span<float> fresh[3] = {};  // q, k and v
+    auto& [q, new_key, new_value] = fresh;
+    float m = -INFINITY;
+    float O[SPAN + 1] = {};  // and l, as if each value ended in a 1
+    int first = uniform_warp_id() * KEYS_A_WARP;
+#pragma unroll 1
+    for (bool starts = true; first < max(position, 1); first += WARPS * KEYS_A_WARP, starts = false) {
+        int key = first + lane_id() / LANES;
+        Span<T> k[KEY_PASSES], v[KEY_PASSES];
 #pragma unroll
         for (int pass = 0; pass < KEY_PASSES; pass++) {
-            S[pass] = score(fresh[0], k[pass], scale);
-            S[pass] = key + pass * KEYS_A_PASS < position ? S[pass] : -INFINITY;
+            bool exists = key + pass * KEYS_A_PASS < position;
+            k[pass] = exists ? Span<T>::load(keys + key * D + pass * KEYS_A_PASS * D) : Span<T>{};
+            v[pass] = exists ? Span<T>::load(values + key * D + pass * KEYS_A_PASS * D) : Span<T>{};
+        }
+        if (starts) {
+            //WTRACE
+            mail.receive(fresh, blockIdx.x * D + column);
+            //WTRACE
+        }
+
+        float S[KEY_PASSES + 1] = {};  // the last is the new token's, and counts in one group of lanes only
+        for (int i = 0; i < SPAN; i++) {
+            for (int pass = 0; pass < KEY_PASSES; pass++) {
+                S[pass] += q[i] * k[pass][i];
+            }
+            S[KEY_PASSES] += q[i] * new_key[i];
+        }
+        for (float& score : S) {
+            score *= scale;
+        }
+        sum_each<1, LANES>(S);
+        float m_new = m;
+        for (int pass = 0; pass <= KEY_PASSES; pass++) {
+            bool counts = pass < KEY_PASSES ? key + pass * KEYS_A_PASS < position : key == 0;
+            S[pass] = counts ? S[pass] : -INFINITY;
             m_new = max(m_new, S[pass]);
         }
-        m_new = over_keys(m_new, [](float a, float b) { return max(a, b); });
+        for (int distance = LANES; distance < WARP_SIZE; distance *= 2) {
+            m_new = max(m_new, __shfl_xor_sync(ALL_LANES, m_new, distance));
+        }
         float alpha = fast_exp2(m - m_new);
         m = m_new;
-        l *= alpha;
-        for (float& o : O) {
-            o *= alpha;
-        }
-#pragma unroll
-        for (int pass = 0; pass < KEY_PASSES; pass++) {
-            float P = fast_exp2(S[pass] - m);
-            l += P;
-            for (int i = 0; i < SPAN; i++) {
-                O[i] += P * v[pass][i];
+        for (int i = 0; i <= SPAN; i++) {
+            O[i] = alpha * O[i] + fast_exp2(S[KEY_PASSES] - m) * (i < SPAN ? new_value[i] : 1.0f);
+            for (int pass = 0; pass < KEY_PASSES; pass++) {
+                O[i] += fast_exp2(S[pass] - m) * (i < SPAN ? v[pass][i] : 1.0f);
             }
         }
-        key += KEY_PASSES * KEYS_A_PASS;
-        done += KEY_PASSES * KEYS_A_PASS;
-        if (done >= position) {
-            break;
-        }
-        load_keys();
     }
 
-    auto add = [](float a, float b) { return a + b; };
-    l = over_keys(l, add);
-    for (float& o : O) {
-        o = over_keys(o, add);
-    }
+    sum_each<LANES, WARP_SIZE>(O);
     if (lane_id() * SPAN < D) {
         for (int i = 0; i < SPAN; i++) {
-            O_of[warp_id()][column + i] = O[i];
+            worker.scratch.O[warp_id()][column + i] = O[i];
         }
     }
     if (lane_id() == 0) {
-        m_of[warp_id()] = m;
-        l_of[warp_id()] = l;
+        worker.scratch.m[warp_id()] = m;
+        worker.scratch.l[warp_id()] = O[SPAN];
     }
-    sync_workers();  // every warp's m, l and O are there
+    sync_workers_and_finisher();  // every warp's m, l and O are there
+    //WTRACE
+}
 
-    for (int c = threadIdx.x; c < D; c += WORKERS) {
-        for (float m_warp : m_of) {
-            m = max(m, m_warp);
-        }
-        float total = 0.0f;
-        float weighted = 0.0f;
-        for (int warp = 0; warp < WARPS; warp++) {
-            float weight = fast_exp2(m_of[warp] - m);
-            total += weight * l_of[warp];
-            weighted += weight * O_of[warp][c];
-        }
-        out.send(blockIdx.x * D + c, __fdividef(weighted, total));
+// The finisher's half: it merges the warps.
+__device__ void merge(const Scratch& scratch, Mailbox<WIDTH> out) {
+    sync_workers_and_finisher();  // every warp's m, l and O are there
+    float m = -INFINITY;
+    for (float m_warp : scratch.m) {
+        m = max(m, m_warp);
     }
-    //TRACE
+    float total = 0.0f;
+    float weighted[ceil_div(D, WARP_SIZE)] = {};
+#pragma unroll
+    for (int warp = 0; warp < WARPS; warp++) {
+        float weight = fast_exp2(scratch.m[warp] - m);
+        total += weight * scratch.l[warp];
+        for (int c = 0; c < D; c += WARP_SIZE) {
+            weighted[c / WARP_SIZE] += weight * scratch.O[warp][(c + lane_id()) % D];
+        }
+    }
+#pragma unroll
+    for (int c = 0; c < D; c += WARP_SIZE) {
+        if (c + lane_id() < D) {
+            out.send(blockIdx.x * D + c + lane_id(), __fdividef(weighted[c / WARP_SIZE], total));
+        }
+    }
 }
 """,
-    uses=[MULTIPLY],
+    uses=[FINISHER],
 )
 
-# ---- The kernel ---------------------------------------------------------------------------------------------
+# ---- The kernel: three programs that walk through the same links --------------------------------------------
 
 STEP = Kernel(
     r"""
-// Orders tokens as recipe 09 does: by logit, then the lower id first. NaN and -inf rank as id 0 does at worst.
-__device__ u64 rank_of(int id, float logit) {
+// Orders tokens as recipe 09 does: by logit, then the lower id first. If all are NaN or -inf, id 0 wins.
+__device__ u64 rank_of(u32 id, float logit) {
     u32 bits = __float_as_uint(logit + 0.0f);  // -0 becomes 0
     u32 ordered = bits >> 31 ? ~bits : bits | 0x80000000;
-    return logit > -INFINITY ? u64(ordered) << 32 | u32(~id) : u32(~0);
-}
-
-// True in one thread of the last block to get here, by when `state->best` is the best of all blocks.
-__device__ bool is_last(State* state, u64 best) {
-    best = warp_max(best);
-    if (lane_id() == 0 && best) {
-        atomicMax(&state->best, best);
-        __threadfence();
-    }
-    sync_workers();  // the block's best is in
-    return threadIdx.x == 0 && atomicAdd(&state->finished, 1) == BLOCKS - 1;
+    return u64(logit > -INFINITY ? ordered : 0) << 32 | ~id;
 }
 
 struct Settings {
@@ -610,101 +665,111 @@ struct Settings {
     bool scale_by_layer, greedy;
 };
 
-extern "C" __global__ void __launch_bounds__(WORKERS + WARP_SIZE, 1)
+extern "C" __global__ void __launch_bounds__(WORKERS + 2 * WARP_SIZE, 1)
 step(const W* weights, const void* constants, const float* gains, const T* tokens, const float* positions, T* cache,
      u32* mail, void* shared_state, i64* token, i64* position, i64* ids, float* logits, Settings s) {
     extern __shared__ __align__(128) u8 shared[];
     // The shuffle keeps the address in a register. Otherwise it is made afresh, and slowly, for each use.
-    void* base = __cvta_shared_to_generic(__shfl_sync(ALL_LANES, shared_address(shared), 0));
-    Ring& ring = *static_cast<Ring*>(base);
+    Ring& ring = *static_cast<Ring*>(__cvta_shared_to_generic(__shfl_sync(ALL_LANES, shared_address(shared), 0)));
     Scratch& scratch = *reinterpret_cast<Scratch*>(&ring + 1);
-    auto& residual = scratch.residual;
-    State* state = static_cast<State*>(shared_state);
-    u32 launches = state->launches;
-    i64 id = *token;
-    int at = *position;
+    Grid grid{static_cast<State*>(shared_state)};
+    //TRACE0
     for (int slot = threadIdx.x; slot < SLOTS; slot += blockDim.x) {
         ring.filled[slot].init(1);
         ring.emptied[slot].init(1);
     }
     fence_for_async_units();
     __syncthreads();  // the ring's barriers are ready
+    u32 launches = grid.state->launches;
+    int at = *position;
+    bool has_head = blockIdx.x < WIDTH / D;
 
-    if (threadIdx.x >= WORKERS) {
-        if (elect_one()) {
-            Fetcher fetcher{ring, weights};
-            for (int layer = 0; layer < s.layers; layer++) {
-                fetcher.fetch(Qkv());
-                fetcher.fetch(Projection());
-                fetcher.fetch(Up());
-                fetcher.fetch(Down());
+    if (uniform_warp_id() < WARPS) {
+        Worker worker{ring, scratch, gains};
+        at = __shfl_sync(ALL_LANES, at, 0);
+        //WTRACE
+        grid.end_link();
+#pragma unroll 1
+        for (int layer = 0; layer < s.layers; layer++, cache += 2 * CONTEXT * WIDTH) {
+            Mail in(mail, launches, s.layers, layer);
+            worker.multiply(Qkv(), in.input);
+            grid.end_link();
+            if (has_head) {
+                attend(worker, cache, at, s.scale_by_layer ? __fdividef(s.scale, layer + 1) : s.scale, in.qkv);
             }
-            fetcher.fetch(Head());
+            grid.end_link();
+            worker.multiply(Projection(), in.attended);
+            grid.end_link();
+            worker.multiply(Up(), in.halfway);
+            grid.end_link();
+            worker.multiply(Down(), in.hidden);
+            grid.end_link();
         }
-        return;
-    }
+        worker.multiply(Head(), Mail(mail, launches, s.layers, s.layers).input);
+        //DUMP
 
-    Worker worker{ring, scratch, static_cast<const Constants*>(constants), gains, s.eps};
-    int barriers = 0;
-    auto end_link = [&] {
-        if constexpr (GRID_BARRIERS) {
-            sync_grid(state, barriers);
+    } else if (uniform_warp_id() == WARPS) {
+        Finisher finisher{ring, scratch, static_cast<const Constants*>(constants), s.eps};
+        float x = 0.0f;  // this lane's value of the residual stream
+        if (lane_id() < Down().rows) {
+            int n = Down().first + lane_id();
+            auto input = Mail(mail, launches, s.layers, 0).input;
+            input.send(n, x = tokens[*token * WIDTH + n] + positions[at * WIDTH + n]);
         }
-    };
-    auto add_and_send = [&](Mailbox<WIDTH> to) {
-        return [&, to](int n, float y) { to.send(n, residual[n - Down().first] += y); };
-    };
-
-    //TRACE
-    Mailbox<WIDTH> x{mail, launches * (s.layers + 1) + 1};
-    for (int row = threadIdx.x; row < Down().rows; row += WORKERS) {
-        int n = Down().first + row;
-        x.send(n, residual[row] = tokens[id * WIDTH + n] + positions[i64(at) * WIDTH + n]);
-    }
-    end_link();
-
-    for (int layer = 0; layer < s.layers; layer++, cache += 2 * i64(CONTEXT) * WIDTH) {
-        u32 round = launches * s.layers + layer + 1;
-        Mailbox<3 * WIDTH> qkv{mail + WIDTH, round};
-        Mailbox<WIDTH> attended{mail + 4 * WIDTH, round};
-        Mailbox<WIDTH> halfway{mail + 5 * WIDTH, round};
-        Mailbox<HIDDEN> hidden{mail + 6 * WIDTH, round};
-
-        worker.multiply<true>(Qkv(), x, [&](u32 n, float y) {
-            qkv.send(n, y);
-            if (n >= WIDTH) {  // for later launches: all heads' keys, then their values
-                cache[((n - WIDTH) / D * CONTEXT + at) * D + n % D] = T(y);
+        grid.end_link();
+#pragma unroll 1
+        for (int layer = 0; layer < s.layers; layer++, cache += 2 * CONTEXT * WIDTH) {
+            Mail out(mail, launches, s.layers, layer);
+            auto next = Mail(mail, launches, s.layers, layer + 1).input;
+            finisher.finish(Qkv(), [&](u32 n, float y) {
+                out.qkv.send(n, y);
+                if (n >= WIDTH) {  // for later launches: all heads' keys, then their values
+                    cache[((n - WIDTH) / D * CONTEXT + at) * D + n % D] = T(y);
+                }
+            });
+            grid.end_link();
+            if (has_head) {
+                merge(scratch, out.attended);
             }
+            grid.end_link();
+            finisher.finish(Projection(), [&](u32 n, float y) { out.halfway.send(n, x += y); });
+            grid.end_link();
+            finisher.finish(Up(), [&](u32 n, float y) { out.hidden.send(n, gelu(y)); });
+            grid.end_link();
+            finisher.finish(Down(), [&](u32 n, float y) { next.send(n, x += y); });
+            grid.end_link();
+        }
+        u64 best = 0;
+        finisher.finish(Head(), [&](u32 n, float y) {
+            logits[n] = y;
+            best = max(best, rank_of(n, y));
         });
-        end_link();
-        if (blockIdx.x < WIDTH / D) {
-            attend(scratch, cache, at, s.scale_by_layer ? __fdividef(s.scale, layer + 1) : s.scale, qkv, attended);
+        best = warp_max(best);
+        if (lane_id() == 0) {  // the last block to get here ends the step
+            atomicMax(&grid.state->best, best);
+            __threadfence();
+            if (atomicAdd(&grid.state->finished, 1) == BLOCKS - 1) {
+                __threadfence();
+                u32 winner = ~atomicExch(&grid.state->best, 0);
+                *grid.state = {launches + 1};
+                if (s.greedy) {
+                    *position = at = min(at + 1, CONTEXT - 1);
+                    *token = ids[at] = winner;
+                }
+            }
         }
-        end_link();
-        worker.multiply<false>(Projection(), attended, add_and_send(halfway));
-        end_link();
-        worker.multiply<true>(Up(), halfway, [&](int n, float y) { hidden.send(n, gelu(y)); });
-        end_link();
-        x.round++;
-        worker.multiply<false>(Down(), hidden, add_and_send(x));
-        end_link();
-    }
 
-    u64 best = 0;
-    worker.multiply<true>(Head(), x, [&](int n, float y) {
-        logits[n] = y;
-        best = max(best, rank_of(n, y));
-    });
-    if (is_last(state, best)) {
-        __threadfence();
-        i64 winner = u32(~atomicExch(&state->best, 0));
-        *state = {launches + 1};
-        if (s.greedy) {
-            *position = at = min(at + 1, CONTEXT - 1);
-            *token = ids[at] = winner;
+    } else if (elect_one()) {
+        Fetcher fetcher{ring, weights};
+        fetcher.ahead = (const char*)(weights + i64(s.layers) * WIDTH * (4 * WIDTH + 2 * HIDDEN) + Head().first * WIDTH) + sizeof(ring.slots);
+        for (int layer = 0; layer < s.layers; layer++) {
+            fetcher.fetch(Qkv());
+            fetcher.fetch(Projection());
+            fetcher.fetch(Up());
+            fetcher.fetch(Down());
         }
+        fetcher.fetch(Head());
     }
-    //TRACE
 }
 """,
     uses=[ATTENTION, decode.ACTIVATION],
@@ -740,14 +805,14 @@ class Engine(decode.Engine):  # type: ignore[name-defined]
         self._stream = lay_out(model)
         super().__init__(self._stream.model, graphs=model.tokens.is_cuda)
         config = model.config
-        self._mail = empty((16 * (6 * config.width + config.hidden),), torch.int32, self.device).zero_()
+        self._mail = empty((6 * config.width + config.hidden,), torch.int32, self.device).zero_()
         self._state = empty((4 + 1024 * 132,), torch.int64, self.device).zero_()
 
         workers = decode.row_threads(max(config.width, config.hidden))
         slot_bytes = workers * decode.SPAN * self._stream.weights.itemsize
         other_bytes = 4 * (config.width + workers // 32 * (config.head_size + 18)) + 1024
         room = (card_of(self.device).shared_limit - other_bytes - 256) // (slot_bytes + 16)
-        slots = knobs.get("SLOTS", min(room, MAX_SLOTS) if far_ahead else PASSES)
+        slots = knobs.get("SLOTS", min(room, MAX_SLOTS) if far_ahead else MOST_PASSES)
         self._shared = slots * (slot_bytes + 16) + other_bytes
         self._defines = {
             "W": self._stream.weights.dtype,
@@ -759,14 +824,14 @@ class Engine(decode.Engine):  # type: ignore[name-defined]
             "CONTEXT": config.context,
             "BLOCKS": block_count(config, self.device),
             "WARPS": workers // 32,
-            "PASSES": PASSES,
+            "MOST_PASSES": MOST_PASSES,
             "SLOTS": slots,
             "IN_FLIGHT": min(ceil_div(BYTES_IN_FLIGHT, slot_bytes), slots),
             "GRID_BARRIERS": grid_barriers,
             "PATIENCE": PATIENCE[self.device.type],
-            "COPIES": 1,
-            "NAP": 0,
-            "STAGED": 1,
+            "HEAD_IN_FLIGHT": min(2 * ceil_div(BYTES_IN_FLIGHT, slot_bytes), slots),
+            "PREFETCH": 0,
+            "SETTLE": 1,
         } | knobs
 
     def _step(self) -> None:
@@ -774,7 +839,7 @@ class Engine(decode.Engine):  # type: ignore[name-defined]
         settings = (config.layers, config.eps, config.attention_scale(0), config.scale_by_layer, greedy)
         arguments = (*self._stream[1:], model.tokens, model.positions, self.cache, self._mail, self._state)
         arguments += (self._token, self._position, self.ids, self.step_logits, settings)
-        grid, block = self._defines["BLOCKS"], 32 * (self._defines["WARPS"] + 1)
+        grid, block = self._defines["BLOCKS"], 32 * (self._defines["WARPS"] + 2)
         STEP(grid, block, arguments, shared=self._shared, cooperative=True, **self._defines)
         if not greedy:
             self._draw()
