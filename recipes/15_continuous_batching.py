@@ -3,9 +3,9 @@
 Problem   Answer a queue of requests, each a prompt and a number of new tokens, with GPT-2 or Llama in any
           precision. At most `limit` run at once, and their keys and values share one pool of pages. Each must get
           the text that it would get alone.
-Cost      A step reads every weight once, whether it serves one request or sixty-four, so its cost is mostly fixed
-          and the aim is few steps. One at a time, there is a step for each new token. A static batch takes as many
-          steps as its longest answer: if lengths are spread evenly, its seats are empty half the time.
+Cost      A step reads every weight once, whether it serves one request or sixty-four, and then each request's own
+          keys and values. One at a time, there is a step for each new token. A static batch takes as many steps
+          as its longest answer: if lengths are spread evenly, nearly half of its rows are padding.
 Idea      Choose the batch afresh for every step [1], and hand out memory a page at a time [2]:
 
               while requests remain:
@@ -24,14 +24,15 @@ Paper     [1] Yu et al. 2022, Orca, section 3        https://www.usenix.org/conf
               in the papers                    here                   held in
               iteration-level scheduling [1]   Scheduler.next_step    the host
               selective batching [1]           Worker._attention      global memory: the plan of a step
-              recomputation [2]                Scheduler._preempt     the host keeps the ids, and nothing else
+              recomputation [2]                Scheduler._make_room   the host keeps the ids, and nothing else
 
           [1] reserves a request's longest length when it is admitted. Like [2], we take only what it needs now.
 Borrows   PageAllocator, write_slots and paged_attention (03), sample (09), the layers of GPT-2 and Llama (08, 14).
 Limits    All requests are there at the start, and are served in order. A prefix is shared in whole pages, and only
           while a running request holds it. The choice of GEMM kernel follows the number of rows, so sums are
           rounded differently in company, and a near tie between two tokens may go the other way: rarely in fp32,
-          now and then in 16 bits. Servers add priorities, keep freed prefixes, and swap pages out to the host.
+          now and then in 16 bits. A step has the kernels of a prefill, and is slower than a decoder's own: two or
+          three prompts gain little or nothing. Servers add priorities, keep freed prefixes, and swap pages out.
 Try       1. Run with --shape pages=512. The pool, not the batch limit, now decides how many requests run, and
              some are preempted. No text changes.
           2. Set MAX_TILES to 1. Prompts trickle in, the seats cannot be kept full, and the steps multiply.
@@ -98,6 +99,7 @@ class Tile(NamedTuple):
 class Step(NamedTuple):
     decodes: list[Job]
     tiles: list[Tile]
+    finished: list[Job]  # whose rows run on as padding, in rung 2
     limit: int  # the most decode rows of any step in this run
     width: int  # the most pages of any job
 
@@ -115,7 +117,7 @@ Launch = Callable[[Step], Callable[[], list[int]]]  # queues a step; the result 
 
 
 class Scheduler:
-    """One run over a list of requests. The rungs differ in `admit`."""
+    """One run over a list of requests. The rungs differ in when a job may start, and when it leaves."""
 
     def __init__(self, requests: Sequence[Request], limit: int, pages: int) -> None:
         check_counts(1, limit=limit, pages=pages)
@@ -129,6 +131,7 @@ class Scheduler:
         self.jobs = [Job(r, list(r.prompt), len(r.prompt) + r.max_tokens) for r in requests]
         self.waiting = deque(job for job in self.jobs if job.request.max_tokens)
         self.running: list[Job] = []  # oldest first
+        self.finished: list[Job] = []  # but still in their seats: only in rung 2
         self.report = Report()
 
     def serve(self, launch: Launch, end_tokens: Collection[int] = ()) -> Report:
@@ -151,7 +154,7 @@ class Scheduler:
 
     def next_step(self) -> Step:
         self._grow()
-        step = Step([], [], self.limit, self.width)
+        step = Step([], [], list(self.finished), self.limit, self.width)
         for job in self.running:
             self._give_rows(job, step)
         while self.waiting and len(step.tiles) < MAX_TILES and self.admit():
@@ -183,18 +186,22 @@ class Scheduler:
         """The oldest job is never preempted, and fits the pool by itself. So every run comes to an end."""
         for job in [job for job in self.running if len(job.ids) > len(job.pages) * PAGE_SIZE]:
             while job.pages and not self.allocator.free_list:
-                self._preempt(self.running[-1])
+                self._make_room()
             if job.pages:  # or it was preempted itself
                 self.allocator.reserve({job.sequence: PAGE_SIZE})
 
-    def _preempt(self, job: Job) -> None:
-        """Its tokens so far become a prompt. To prefill them again takes one step, where making them took many."""
-        self._release(job)
+    def _make_room(self) -> None:
+        """Preempts the newest job. Its ids so far become a prompt: far quicker to prefill than to make."""
+        job = self.running.pop()
+        self._free(job)
         self.waiting.appendleft(job)
         self.report.preemptions += 1
 
-    def _release(self, job: Job) -> None:
+    def _finish(self, job: Job) -> None:
         self.running.remove(job)
+        self._free(job)
+
+    def _free(self, job: Job) -> None:
         self.allocator.free(job.sequence)
         job.pages = []
 
@@ -216,13 +223,13 @@ class Scheduler:
         for row, job in enumerate(step.decodes):
             job.cached += 1
             job.ids.append(~row)
-        taken = self._pages_taken() * PAGE_SIZE
+        taken, seated = self._pages_taken() * PAGE_SIZE, self.running + self.finished
         self.report.steps += 1
         self.report.slots_taken += taken
-        self.report.slots_filled += taken - sum(len(job.pages) * PAGE_SIZE - job.cached for job in self.running)
+        self.report.slots_filled += taken - sum(len(job.pages) * PAGE_SIZE - job.cached for job in seated)
         for job in step.decodes:
             if len(job.ids) == job.end:
-                self._release(job)
+                self._finish(job)
         return places
 
     def _receive(
@@ -236,8 +243,8 @@ class Scheduler:
             if at == len(job.request.prompt):
                 job.first_token_seconds = seconds
             if token in end_tokens:
-                if job.pages:
-                    self._release(job)
+                if job in self.running:
+                    self._finish(job)
                 elif len(job.ids) < job.end:  # it was preempted
                     self.waiting.remove(job)
                 job.end = at
@@ -260,12 +267,13 @@ class OneAtATime(Scheduler):
 
 
 # ---- Rung 2: static batches ---------------------------------------------------------------------------------
-# Fill the seats, and run until the last answer is complete. This is static batching at its best: prompts are not
-# padded to one length, and a finished request costs nothing more. But nobody can take its seat.
+# Fill the seats, and run them all until the last answer is complete, as transformers.generate does. A request
+# that ends early stays as padding (x): its row is worked on, and the result thrown away. We spare it two other
+# costs of padding: prompts are not made one length, and a finished request's cache does not go on growing.
 #
-#      seat 0   A A A A A A A A D D . . .
-#      seat 1   B B . . . . . . E E E E E          13 steps
-#      seat 2   C C C . . . . . F F F . .
+#      seat 0   A A A A A A A A D D x x x
+#      seat 1   B B x x x x x x E E E E E          13 steps, 39 rows
+#      seat 2   C C C x x x x x F F F x x
 
 
 class StaticBatches(Scheduler):
@@ -278,14 +286,39 @@ class StaticBatches(Scheduler):
         self.seats = self.seats - 1 if admitted else 0
         return admitted
 
+    def _finish(self, job: Job) -> None:
+        self.running.remove(job)
+        self.finished.append(job)
+        while self.finished and not self.running:
+            self._free(self.finished.pop())
 
-# ---- Rung 3: continuous batching ----------------------------------------------------------------------------
+    def _make_room(self) -> None:
+        if self.finished:
+            self._free(self.finished.pop())
+        else:
+            super()._make_room()
+
+
+# ---- Rung 3: shrinking batches ------------------------------------------------------------------------------
+# With pages, a sequence is only a row of a table, and leaving it out of the next step moves no data. That saves
+# the reads of its keys and values, which in a large batch outweigh the weights. But nobody takes its seat.
+#
+#      seat 0   A A A A A A A A D D . . .
+#      seat 1   B B . . . . . . E E E E E          13 steps, 23 rows
+#      seat 2   C C C . . . . . F F F . .
+
+
+class ShrinkingBatches(StaticBatches):
+    _finish = Scheduler._finish
+
+
+# ---- Rung 4: continuous batching ----------------------------------------------------------------------------
 # A seat is taken again in the very next step. The rule is shorter than rung 2's: all the work went into making a
 # step indifferent to who is in it. The newcomer's prompt rides along with the others' decode rows, and so shares
 # their read of the weights; in a step of its own it would use up much of the gain.
 #
 #      seat 0   A A A A A A A A
-#      seat 1   B B D D F F F .                    8 steps
+#      seat 1   B B D D F F F .                    8 steps, 23 rows
 #      seat 2   C C C E E E E E
 
 
@@ -294,7 +327,7 @@ class Continuous(Scheduler):
         return len(self.running) < self.limit and self._start_next()
 
 
-# ---- Rung 4: shared prefixes --------------------------------------------------------------------------------
+# ---- Rung 5: shared prefixes --------------------------------------------------------------------------------
 # Requests often begin alike: a system prompt, or a document with several questions. A page's keys and values
 # depend only on its tokens and on all tokens before them, and the page before stands for those. So a dictionary
 # finds a prefix a page at a time:
@@ -334,12 +367,12 @@ class SharedPrefixes(Scheduler):
         if tile.end - tile.start == PAGE_SIZE and (key := self._key(job, job.pages, index)) not in self.page_of:
             self.page_of[key], self.key_of[job.pages[index]] = job.pages[index], key
 
-    def _release(self, job: Job) -> None:
+    def _free(self, job: Job) -> None:
         """Whoever holds a page holds the one before it, so no key outlives the page that it names."""
         for page in job.pages:
             if self.allocator.references[page] == 1 and page in self.key_of:
                 del self.page_of[self.key_of.pop(page)]
-        super()._release(job)
+        super()._free(job)
 
 
 # ---- A step as numbers: the plan ----------------------------------------------------------------------------
@@ -358,26 +391,29 @@ class SharedPrefixes(Scheduler):
 class Plan(NamedTuple):
     """NumPy arrays on the host, and tensors on the device. The wider types come first, so that all are aligned."""
 
-    ids: Any  # [rows]
+    ids: Any
     positions: Any
     slots: Any
-    seed: Any  # [seats]
+    seed: Any
     top_k: Any
     temperature: Any
     top_p: Any
-    lengths: Any  # [seats + tiles]
-    table: Any  # [seats + tiles, width]
+    lengths: Any
+    table: Any
 
     @classmethod
     def blank(cls, seats: int, tiles: int, width: int) -> "Plan":
         rows = seats + tiles * PAGE_SIZE
         return cls(
-            *np.zeros((2, rows), np.int64),
-            np.full(rows, -1, np.int64),
-            *np.zeros((2, seats), np.int64),
-            *np.zeros((2, seats), np.float32),
-            np.zeros(seats + tiles, np.int32),
-            np.zeros((seats + tiles, width), np.int32),
+            ids=np.zeros(rows, np.int64),
+            positions=np.zeros(rows, np.int64),
+            slots=np.full(rows, -1, np.int64),
+            seed=np.zeros(seats, np.int64),
+            top_k=np.zeros(seats, np.int64),
+            temperature=np.zeros(seats, np.float32),
+            top_p=np.zeros(seats, np.float32),
+            lengths=np.zeros(seats + tiles, np.int32),
+            table=np.zeros((seats + tiles, width), np.int32),
         )
 
 
@@ -390,7 +426,7 @@ def round_up(n: int) -> int:
 def lay_out(step: Step) -> Plan:
     """A step with tiles has all the seats, or there would be a graph for each pair of sizes."""
     jobs, n = step.decodes, len(step.decodes)
-    seats = round_up(step.limit if step.tiles else n)
+    seats = round_up(step.limit if step.tiles else n + len(step.finished))
     plan = Plan.blank(seats, round_up(len(step.tiles)), round_up(step.width))
     if jobs:
         plan.ids[:n] = [job.ids[-1] for job in jobs]
@@ -399,7 +435,9 @@ def lay_out(step: Step) -> Plan:
         plan.lengths[:n] = plan.positions[:n] + 1
         settings = zip(*(job.request.sampling for job in jobs))
         plan.temperature[:n], plan.top_k[:n], plan.top_p[:n], plan.seed[:n] = settings
-    for row, job in enumerate(jobs):
+    for row, job in enumerate(step.finished, n):
+        plan.lengths[row] = job.cached
+    for row, job in enumerate(jobs + step.finished):
         plan.table[row, : len(job.pages)] = job.pages
     for i, (job, start, end) in enumerate(step.tiles):
         stop, index = seats + (i + 1) * PAGE_SIZE, start // PAGE_SIZE
@@ -498,7 +536,7 @@ class Worker:
         self.pages, self.pool = pages, empty(shape, model.tokens.dtype, self.device)
         largest = Plan.blank(*map(round_up, (limit, MAX_TILES, ceil_div(config.context, PAGE_SIZE))))
         self._plan = empty((sum(array.nbytes for array in largest),), torch.uint8, self.device)
-        self._drawn = empty(largest.seed.shape, torch.int64, self.device)
+        self._drawn = empty(largest.seed.shape, torch.int64, self.device).zero_()
         self._graphs = StepGraphs(self.device) if self.device.type == "cuda" else None
 
     def launch(self, step: Step) -> Callable[[], list[int]]:
@@ -583,7 +621,8 @@ class Server:
 
 RUNGS = [
     Rung("alone", "one request at a time", OneAtATime),
-    Rung("static", "a batch runs until its last answer ends", StaticBatches),
+    Rung("static", "a whole batch runs until its last answer ends", StaticBatches),
+    Rung("shrinking", "a finished request leaves its batch", ShrinkingBatches),
     Rung("continuous", "a free seat is taken in the next step", Continuous),
     Rung("prefixes", "equal beginnings share their pages", SharedPrefixes),
 ]

@@ -1,13 +1,15 @@
 """What recipe 15 does when it is run: checks its schedulers, then counts their steps or times them."""
 
+import gc
 import statistics
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from .. import simulator
 from ..bench import Finding, Mismatch, Recipe, Row, Rung, Session, Study, Table
@@ -27,7 +29,8 @@ CHECKED = gpt2.Config(48, heads=2, layers=2, hidden=264, vocabulary=203, context
 PREFIX = 256  # tokens of the common beginning, in the second workload
 ALONE = 4  # requests that the first rung is timed on: it would take long over all
 VERIFIED = 6  # requests of a timed run that are held to the reference
-SCALE = 10
+SCALE = 10  # times the requests, with --full
+PEER = "transformers.generate"
 
 
 class Load(NamedTuple):
@@ -35,7 +38,7 @@ class Load(NamedTuple):
 
     requests: int = 256
     limit: int = 64
-    pages: int = 2048
+    pages: int = 1792
 
 
 CHECKED_LOAD = Load(requests=5, limit=3, pages=6)
@@ -86,17 +89,10 @@ class ServingRecipe:
     def _launch_everything(
         self, config: gpt2.Config, precision: str, device: torch.device, requests: list[Request], load: Load
     ) -> None:
-        """For planning: a step of each size that the last rung meets. One block has the kernels of any number."""
+        """For planning. One block has the kernels of any number."""
         packed = self.pack(gpt2.random_weights(replace(config, layers=1), device), precision, device)
-        worker, seen = self.worker(packed, load.limit, load.pages), set()
-
-        def launch(step: Any) -> Callable[[], list[int]]:
-            if (size := (len(step.tiles), 0 if step.tiles else len(step.decodes))) not in seen:
-                seen.add(size)
-                worker.launch(step)
-            return _no_model(step)
-
-        self.rungs[-1].run(requests, load.limit, load.pages).serve(launch)
+        worker = self.worker(packed, load.limit, load.pages)
+        _rehearse(self.rungs[-1].run(requests, load.limit, load.pages), worker, set())
 
     # ---- A tiny model, and no model: on a GPU or the simulator
 
@@ -142,17 +138,24 @@ class ServingRecipe:
         precompile([partial(self._launch_everything, config, precision, device, requests, load)])
         worker = self.worker(self.pack(subject.weights, precision, device), load.limit, load.pages)
         weights = subject.weights.to(device, torch.float32)
+        rehearsed: set[Hashable] = set()
+        peaks: list[int] = []  # of GPU memory, with the reference's weights
 
-        def measure(rung: Rung, requests: list[Request], runs: int = 2) -> tuple[Row, Report]:
-            """The first run records the graphs."""
+        def measure(rung: Rung, requests: list[Request]) -> tuple[Row, Report]:
             requests = requests[:ALONE] if rung is self.rungs[0] else requests
-            for _ in range(runs):
-                report = rung.run(requests, load.limit, load.pages).serve(worker.launch)
+            _rehearse(rung.run(requests, load.limit, load.pages), worker, rehearsed)
+            gc.collect()  # or a collection of all that was loaded may fall inside the run
+            torch.cuda.synchronize(device)
+            torch.cuda.reset_peak_memory_stats(device)
+            report = rung.run(requests, load.limit, load.pages).serve(worker.launch)
+            peaks.append(torch.cuda.max_memory_allocated(device))
             verify(report, requests, weights, bound)
             return _timed(Row(rung.name, rung.idea), report, load), report
 
         results = [measure(rung, requests) for rung in rungs]
-        peer = _peer(subject, weights, precision, requests if session.flags.full else requests[: load.limit], load)
+        peer = Row(PEER, role="peer", status="skipped", reason="it takes long, and several GB: add --full")
+        if session.flags.full:
+            peer = _peer(subject, weights, precision, requests, load)
         case = f"{subject.label}, {precision}, {_describe(load, 0)}; wall clock a useful token"
         yield Table("serving", case, [*(row for row, _ in results), peer], "tokens/s")
         yield _details("The same runs", results)
@@ -163,14 +166,10 @@ class ServingRecipe:
         if session.flags.full:
             rows: list[list[str | float]] = []
             for count in (load.requests, SCALE * load.requests):
-                torch.cuda.reset_peak_memory_stats(device)
-                scheduler = rungs[-1].run(random_requests(count, config.vocabulary), load.limit, load.pages)
-                report = scheduler.serve(worker.launch)
-                memory = format_bytes(torch.cuda.max_memory_allocated(device))
-                rows.append([count, format_time(1e6 * report.seconds), report.new_tokens / report.seconds, memory])
-            yield Finding(
-                f"More requests: {rungs[-1].name}", ["requests", "time", "tokens/s", "peak memory"], rows
-            )
+                _, report = measure(rungs[-1], random_requests(count, config.vocabulary))
+                memory = format_bytes(peaks[-1])
+                rows.append([count, f"{report.seconds:.2f} s", report.new_tokens / report.seconds, memory])
+            yield Finding(f"More requests: {rungs[-1].name}", ["requests", "time", "tokens/s", "GPU memory"], rows)
 
 
 def verify(report: Report, requests: Sequence[Request], weights: gpt2.Weights, bound: float) -> None:
@@ -181,8 +180,9 @@ def verify(report: Report, requests: Sequence[Request], weights: gpt2.Weights, b
         raise Mismatch(f"{report.pages_lost} pages are not free at the end")
     for i in range(0, len(requests), max(1, len(requests) // VERIFIED)):
         prompt, tokens = list(requests[i].prompt), report.tokens[i]
+        expected = gpt2.forward(weights, prompt + tokens[:-1], partial(_head_on_last, len(tokens)))
         try:
-            trials.check_greedy(tokens, gpt2.forward(weights, prompt + tokens[:-1])[len(prompt) - 1 :], bound)
+            trials.check_greedy(tokens, expected, bound)
         except Mismatch as fault:
             raise Mismatch(f"request {i}: {fault}") from None
 
@@ -196,6 +196,10 @@ def load_gpt2() -> Subject:
         return Subject("RANDOM WEIGHTS of GPT-2's shape", gpt2.random_weights(gpt2.Config()))
 
 
+def _head_on_last(rows: int, name: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return gpt2.plain_linear(name, x[-rows:] if name == "head" else x, weight, bias)
+
+
 def _awkward() -> list[Request]:
     """Prompts that end around a page's edge, and that have a page in common in the same or another place."""
     ids = torch.randint(CHECKED.vocabulary, (48,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -204,7 +208,7 @@ def _awkward() -> list[Request]:
 
 
 def _peer(subject: Subject, weights: gpt2.Weights, precision: str, requests: list[Request], load: Load) -> Row:
-    row = Row("transformers.generate", role="peer")
+    row = Row(PEER, role="peer")
     try:
         device, dtype = weights.tokens.device, PRECISIONS[precision]
         model = gpt2_peers.load_transformers(subject.weights, subject.checkpoint, device, dtype)
@@ -214,6 +218,19 @@ def _peer(subject: Subject, weights: gpt2.Weights, precision: str, requests: lis
     except Exception as error:  # the library may be missing, or run out of memory
         return replace(row, status="skipped", reason=(str(error).strip() or type(error).__name__).splitlines()[0])
     return _timed(replace(row, idea="(peer) padded batches"), report, load)
+
+
+def _rehearse(scheduler: Any, worker: Any, seen: set[Hashable]) -> None:
+    """Launches only one step of each size, which compiles its kernels and records its graph."""
+
+    def launch(step: Any) -> Callable[[], list[int]]:
+        rows = step.limit if step.tiles else len(step.decodes) + len(step.finished)
+        if (size := (rows, len(step.tiles), step.width)) not in seen:
+            seen.add(size)
+            worker.launch(step)
+        return _no_model(step)
+
+    scheduler.serve(launch)
 
 
 def _no_model(step: Any) -> Callable[[], list[int]]:
@@ -256,10 +273,12 @@ def _counts(report: Report) -> list[str | float]:
 
 def _details(title: str, results: Sequence[tuple[Row, Report]]) -> Finding:
     rows: list[list[str | float]] = []
+    best = results[-1][0].rate or 0
     for row, report in results:
+        rate = report.new_tokens / report.seconds
         waits = (format_time(1e6 * of(report.first_token_seconds)) for of in (statistics.median, max))
-        rows.append([row.name, len(report.tokens), row.rate or 0, *waits, *_counts(report)])
-    columns = ["rung", "requests", "tokens/s", "first token, median", "worst", *COUNTS]
+        rows.append([row.name, len(report.tokens), rate, f"{best / rate:.2f}x", *waits, *_counts(report)])
+    columns = ["rung", "requests", "tokens/s", "last rung's lead", "first token, median", "worst", *COUNTS]
     return Finding(
         title,
         columns,

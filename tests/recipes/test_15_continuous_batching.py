@@ -59,7 +59,7 @@ class PlainWorker:
     def launch(self, step):
         plan = recipe.lay_out(step)
         seats = len(plan.seed)
-        self.steps.append((len(step.decodes), len(step.tiles)))
+        self.steps.append((np.count_nonzero(plan.lengths[:seats]), len(step.tiles)))
         used = plan.slots[plan.slots >= 0]
         assert len(set(used)) == len(used)
 
@@ -124,13 +124,15 @@ def test_an_end_token_may_arrive_at_any_moment_of_a_preemption(scheduler):
 
 def test_the_steps_that_the_recipe_draws():
     requests = [Request([1], count) for count in (8, 2, 3, 2, 5, 3)]
-    steps = [scheduler(requests, 3, 9).serve(PlainWorker().launch).steps for scheduler in SCHEDULERS]
-    assert steps == [23, 13, 8, 8]
+    workers = [PlainWorker() for _ in SCHEDULERS]
+    steps = [scheduler(requests, 3, 9).serve(w.launch).steps for scheduler, w in zip(SCHEDULERS, workers)]
+    assert steps == [23, 13, 13, 8, 8]
+    assert [sum(rows for rows, _ in worker.steps) for worker in workers] == [23, 39, 23, 23, 23]
 
 
 def test_a_common_prefix_is_prefilled_and_stored_once():
     requests = [Request([7] * (2 * PAGE) + [i, i], 4) for i in range(5)]
-    apart, shared = (scheduler(requests, 5, 11).serve(PlainWorker().launch) for scheduler in SCHEDULERS[2:])
+    apart, shared = (scheduler(requests, 5, 11).serve(PlainWorker().launch) for scheduler in SCHEDULERS[3:])
     assert (apart.prefilled, shared.prefilled) == (5 * 33, 32 + 5)
     assert (apart.steps, shared.steps) == (8, 4) and apart.tokens == shared.tokens
 
@@ -355,7 +357,7 @@ def test_emit_cuda(tmp_path):
         (["--shape", "N=4"], "choose sizes from requests, limit, pages"),
         (["--shape", "limit=0"], "positive integer"),
         (["--shape", "pages=3"], "the pool has 3"),
-        (["--rung", "fast"], "choose from alone, static, continuous, prefixes"),
+        (["--rung", "fast"], "choose from alone, static, shrinking, continuous, prefixes"),
     ],
 )
 def test_bad_flags(capsys, arguments, message):
