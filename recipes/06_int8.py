@@ -664,7 +664,7 @@ def fused(a: Linear) -> Tensor:
 
 
 def as_matrix(x: Tensor) -> Tensor:
-    return dense(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]))
+    return dense(x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1]))
 
 
 def quantize_int8(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -677,21 +677,21 @@ def quantize_int8(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def checked_operand(name: str, values: Tensor, scales: Tensor) -> Quantized:
-    if values.dtype != torch.int8:
-        raise TypeError(f"{name}_q is {values.dtype}: make it int8 with quantize_int8")
+    if values.dtype not in (torch.int8, torch.float8_e4m3fn):
+        raise TypeError(f"{name}_q is {values.dtype}: make it with quantize_int8 or quantize_fp8")
     check_floats(**{f"{name}_scale": scales})
     if scales.shape != values.shape[:-1]:
         raise ValueError(
             f"{name}_scale must have shape {list(values.shape[:-1])}, a scale for each row of {name}_q,"
             f" not {list(scales.shape)}"
         )
-    return Quantized(as_matrix(values), scales.float().reshape(-1).contiguous())
+    return Quantized(as_matrix(values), scales.float().flatten().contiguous())
 
 
 def checked_linear(
     x_q: Tensor, x_scale: Tensor, w_q: Tensor, w_scale: Tensor, bias: Tensor | None, out_dtype: torch.dtype
 ) -> Linear:
-    """The arguments of kc.scaled_linear, checked, and laid out as the rungs take them."""
+    """The arguments of kc.scaled_linear, checked, and laid out as the rungs take them. FP8 is for recipe 12."""
     check_tensors(x_q=x_q, x_scale=x_scale, w_q=w_q, w_scale=w_scale)
     check_shapes(x_q=(x_q, "... K"), w_q=(w_q, "N K"))
     if bias is not None:
@@ -702,6 +702,8 @@ def checked_linear(
         raise TypeError(f"out_dtype must be torch.float32, float16 or bfloat16, not {out_dtype!r}")
 
     x, w = checked_operand("x", x_q, x_scale), checked_operand("w", w_q, w_scale)
+    if x_q.dtype != w_q.dtype:
+        raise TypeError(f"w_q is {w_q.dtype} and x_q {x_q.dtype}: quantise both with the same function")
     return Linear(x, w, None if bias is None else bias.contiguous(), out_dtype)
 
 

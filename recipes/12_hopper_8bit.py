@@ -6,7 +6,7 @@ Cost      2 M N K operations, at twice the rate of fp16 and on half the bytes. T
           so whatever is done to it counts double.
 Idea      A slab of recipe 10 is 128 bytes of K, whatever they hold, so its ring serves unchanged. INT8 sums are
           exact. But the FP8 tensor cores keep only about 14 bits of a sum, in a register that claims to be fp32,
-          and cut off the rest: the larger the sum grows, the more of each product is lost. So keep their sums short:
+          and cut off the rest: the larger the sum grows, the more of each product is lost. So keep sums short:
 
               for each tile of y:
                   start loading its scales and bias
@@ -25,15 +25,16 @@ Paper     [1] Micikevicius et al. 2022, FP8 Formats for Deep Learning, table 1  
               Sx, Sw, bias       Factors    registers while the tile is multiplied; then shared memory
 
           [2] has a scale for every 128 values along K, and applies it while promoting. Ours span a row.
-Borrows   From recipe 10: the ring, its roles and stores (RING), and its launcher. From recipe 06: the arguments and
-          their checks, the search for a row's largest value, the INT8 quantiser, and the portable INT8 rungs.
-Limits    wgmma needs compute capability 9.0 and K a multiple of 16; the mma rung takes all other FP8, and recipe 06
-          all other INT8. No e5m2, zero points or scales along K. A row that holds NaN or infinity gets a scale that
-          is not finite, and so do its outputs. Production kernels round x inside the kernel that makes it.
+Borrows   From recipe 10: the ring, its roles and stores (RING), its tiles and its launcher. From recipe 06: the
+          arguments and their checks, the search for a row's largest value, and INT8's quantiser and mma rung.
+Limits    wgmma needs compute capability 9.0; on other cards the mma rung takes FP8, and recipe 06 INT8. K is
+          padded to a multiple of 16 by a copy. No e5m2, zero points or scales along K. A row that holds NaN or
+          infinity gets a scale that is not finite, and so do its outputs. Production kernels round x inside the
+          kernel that makes it.
 Try       1. In `multiply_promoted`, pass `true` in place of `step > 0`, and run with --check: each partial sum now
              starts from the one before, and is counted again.
           2. In `to_e4m3`, drop the fminf, and run the tests of this recipe: on a T4, 465 turns into NaN.
-          3. In `outliers`, add 100000 to the sizes: the small values fall out of e4m3's range, and FP8 fails too.
+          3. In `outliers`, add 10**6 to the sizes: the small values fall out of e4m3's range, and FP8 fails too.
 """
 
 import math
@@ -46,7 +47,7 @@ from kernel_cookbook.bench.results import Finding
 from kernel_cookbook.bench.verify import BOUNDS, Judge, Mismatch, Verdict, compare
 from kernel_cookbook.cards import card_of
 from kernel_cookbook.hopper import is_hopper
-from kernel_cookbook.inputs import ceil_div, check_floats, check_number, check_shapes, check_tensors, rows_aligned
+from kernel_cookbook.inputs import ceil_div, check_floats, check_number, check_shapes, rows_aligned
 from kernel_cookbook.kernel import Kernel, Snippet
 from kernel_cookbook.loader import load_recipe
 from kernel_cookbook.memory import empty
@@ -68,7 +69,7 @@ Linear = Any  # (x, w, bias, dtype of y): the arguments of every GEMM rung
 
 def sizes(a: Linear) -> tuple[int, int, int]:
     """M, N and K."""
-    return len(a.x.values), *a.w.values.shape
+    return a.x.values.shape[0], *a.w.values.shape
 
 
 # ---- Reference: the formula in float64, which holds the products of either format exactly -------------------
@@ -157,8 +158,9 @@ def round_rows(x: Tensor, scale: float | None = None) -> Quantized:
 
 
 # ---- FP8, rung 1: mma, on every card ------------------------------------------------------------------------
-# Recipe 06's pipelined GEMM in its plainest form. The RTX 40 and 50 have an mma for e4m3. Elsewhere each byte is
-# widened to fp16, which loses nothing: move its bits into place, and they read as the same number over 2^8.
+# Recipe 06's pipelined GEMM in its plainest form. From the RTX 40 on there is an mma for e4m3, though an H100 runs
+# it through fp16. On older cards we widen each byte ourselves, which loses nothing: move its bits into place, and
+# they read as the same number over 2^8.
 #
 #      e4m3    s   e e e e m m m                      Subnormals come out right too. The exponent's new top bit
 #      fp16    s 0 e e e e m m m 0 0 0 0 0 0 0        is set only for NaN.
@@ -170,6 +172,7 @@ constexpr int THREADS = BM / WM * (BN / WN) * WARP_SIZE;  // a block makes BM x 
 constexpr int BK = 128;
 constexpr int CHUNK = 16;                                 // bytes
 constexpr int STAGE = (BM + BN) * BK;                     // a slab of x, then one of W
+constexpr bool NATIVE = __CUDA_ARCH__ >= 890;
 constexpr float RESTORE = NATIVE ? 1.0f : 0x1p16f;        // widening divides each factor by 2^8
 
 // Bytes 1 and 3 of a word, as two fp16 values.
@@ -217,16 +220,18 @@ __device__ void multiply_slab(float (&sums)[WM / 16][WN / 8][4], const u8* x, co
     float partial[WM / 16][WN / 8][4] = {};
 #pragma unroll
     for (int chunk = 0; chunk < BK / CHUNK; chunk += 2) {
+        u32 b[WN / 16][4];  // each fragment is loaded once, and so widened once
 #pragma unroll
-        for (int j = 0; j < WN / 8; j += 2) {
-            u32 b[4];
-            ldmatrix(b, w + chunk_at(8 * j + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2));
+        for (int j = 0; j < WN / 16; j++) {
+            ldmatrix(b[j], w + chunk_at(16 * j + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2));
+        }
 #pragma unroll
-            for (int i = 0; i < WM / 16; i++) {
-                u32 a[4];
-                ldmatrix(a, x + chunk_at(16 * i + lane % 16, chunk + lane / 16));
-                mma_e4m3(partial[i][j], a, b[0], b[1]);
-                mma_e4m3(partial[i][j + 1], a, b[2], b[3]);
+        for (int i = 0; i < WM / 16; i++) {
+            u32 a[4];
+            ldmatrix(a, x + chunk_at(16 * i + lane % 16, chunk + lane / 16));
+#pragma unroll
+            for (int j = 0; j < WN / 8; j++) {
+                mma_e4m3(partial[i][j], a, b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
             }
         }
     }
@@ -286,12 +291,11 @@ def padded(values: Tensor) -> Tensor:
     return torch.nn.functional.pad(values.view(torch.int8), (0, missing)).view(values.dtype) if missing else values
 
 
-def fp8_mma(a: Linear, native: bool | None = None, tile: Any = None) -> Tensor:
+def fp8_mma(a: Linear) -> Tensor:
     x, w = padded(a.x.values), padded(a.w.values)
     (M, K), N, card = x.shape, len(w), card_of(x.device)
-    BM, BN, WM, WN, stages = tile or (
-        (128, 128, 64, 32, 3) if card.sm_count <= (M // 128) * (N // 128) else (32, 32, 16, 16, 8)
-    )
+    fills_the_gpu = card.sm_count <= (M // 128) * (N // 128)
+    BM, BN, WM, WN, stages = (128, 128, 64, 32, 3) if fills_the_gpu else (32, 32, 16, 16, 8)
     stages = min(stages, card.shared_limit // ((BM + BN) * SLAB))
     y = empty((M, N), a.dtype, x.device)
     MMA(
@@ -301,7 +305,6 @@ def fp8_mma(a: Linear, native: bool | None = None, tile: Any = None) -> Tensor:
         shared=stages * (BM + BN) * SLAB,
         OUT=a.dtype,
         BIAS=a.dtype if a.bias is None else a.bias.dtype,
-        NATIVE=card.arch in (89, 120) if native is None else native,
         BM=BM,
         BN=BN,
         WM=WM,
@@ -314,11 +317,11 @@ def fp8_mma(a: Linear, native: bool | None = None, tile: Any = None) -> Tensor:
 # ---- INT8 and FP8 through wgmma: the scales -----------------------------------------------------------------
 # With the tensor cores' own sums, the only new code is the epilogue, and they stand idle while it runs. A lane
 # needs the scale and bias of a quarter of the tile's columns: too many to hold, and slow to fetch one by one. So
-# before the tile is multiplied each lane loads a 32nd of them, and afterwards the warp pools them in its staging box:
+# each lane loads a 32nd of them before the tile is multiplied, and later the warp pools them in a staging box:
 #
 #      loaded by lane    0       1       2       3       4       5       6       7       8
 #      table          [ S0 b0 | S1 b1 | S2 b2 | S3 b3 | S4 b4 | S5 b5 | S6 b6 | S7 b7 | S8 b8 | ...
-#      read by lanes    0, 4, ...       1, 5, ...       2, 6, ...       3, 7, ...       0, 4, ...      16 bytes each
+#      read by lanes    0, 4, ...       1, 5, ...       2, 6, ...       3, 7, ...       0, 4, ...
 
 FACTORS = Snippet(
     r"""
@@ -374,13 +377,17 @@ struct Factors {
 #      consumer 0    [ wgmma ][ add ]   [ wgmma ][ add ]
 #      consumer 1             [ wgmma ][ add ]   [ wgmma ][ add ]
 #
-# Rung 3 (PARTS = 2). A second set of sums leaves no room for recipe 10's widest tile: 128 + 128 registers. Multiply
-# each slab in two halves of 128 columns, and 128 + 64 will do.
+# Rung 3 (PARTS = 2). A second set of sums leaves no room for recipe 10's widest tile: 128 + 128 registers.
+# Multiply each slab in two halves of 128 columns, and 128 + 64 will do.
 
 PROMOTION = Snippet(
     r"""
-__device__ void multiply_promoted(float (&sums)[BN / 2], Ring& ring, Cursor& cursor, int consumer, const Problem& p) {
-    constexpr int COLUMNS = BN / PARTS;
+constexpr int PARTS = BN > 128 ? 2 : 1;
+constexpr int COLUMNS = BN / PARTS;
+
+// Adds a tile's products to `sums`.
+__device__ void multiply_promoted(float (&sums)[BN / 2], Ring& ring, Cursor& cursor, int consumer,
+                                  const Problem& p) {
     float partial[COLUMNS / 2];
     for (int k = 0; k < p.K; k += BK) {
         const Slab& slab = ring.slots[cursor.slot];
@@ -446,20 +453,18 @@ def why_not_wgmma(a: Linear) -> str | None:
     return None if M and N and K else "TMA takes no empty matrix"
 
 
-def wgmma(a: Linear, promoted: bool = False, widest: int = 256, tile: Any = None, kernel: Any = WGMMA, **more: Any) -> Tensor:
+def wgmma(a: Linear, promoted: bool = False, widest: int = 256) -> Tensor:
     if reason := why_not_wgmma(a):
         raise Unsupported(reason)
     g = hopper.Gemm(padded(a.x.values), padded(a.w.values), True, None, a.dtype)  # 8-bit wgmma needs W as [N, K]
-    tile = tile or hopper.choose_tile(g, [tile for tile in hopper.TILES if widest >= tile.BN])
     return hopper.launch_ring(
-        kernel,
+        WGMMA,
         g,
-        tile,
+        hopper.choose_tile(g, [tile for tile in hopper.TILES if widest >= tile.BN]),
         (a.x.scales, a.w.scales, a.bias),
         SUM=torch.int32 if g.a.dtype == torch.int8 else torch.float32,
         BIAS=a.dtype if a.bias is None else a.bias.dtype,
         PROMOTED=promoted,
-        **{"PARTS": 2 if tile.BN > 128 else 1} | more,
     )
 
 
@@ -476,22 +481,16 @@ def quantize_fp8(x: Tensor, *, scale: float | None = None) -> tuple[Tensor, Tens
     return q.values.view(x.shape), q.scales.view(x.shape[:-1])
 
 
-def checked_linear(x_q: Tensor, x_scale: Tensor, w_q: Tensor, w_scale: Tensor, *rest: Any) -> Linear:
-    """Only the dtype is new, so the bytes go through recipe 06's checks as int8."""
-    check_tensors(x_q=x_q, w_q=w_q)
-    for name, values in (("x_q", x_q), ("w_q", w_q)):
-        if values.dtype not in (torch.int8, FP8):
-            raise TypeError(f"{name} is {values.dtype}: make it with quantize_int8 or quantize_fp8")
-    if x_q.dtype != w_q.dtype:
-        raise TypeError(f"w_q is {w_q.dtype} and x_q {x_q.dtype}: quantise both with the same function")
-    a = int8.checked_linear(x_q.view(torch.int8), x_scale, w_q.view(torch.int8), w_scale, *rest)
-    x, w = (q._replace(values=q.values.view(x_q.dtype)) for q in (a.x, a.w))
-    return a._replace(x=x, w=w)
+checked_linear = int8.checked_linear
 
 
 def pays(a: Linear) -> bool:
     """Whether this recipe is the one to use. Otherwise recipe 06 is."""
-    return a.x.values.dtype == FP8 or not why_not_wgmma(a)
+    if a.x.values.dtype == FP8:
+        return True
+    M, N, K = sizes(a)
+    too_few_blocks = M < 16 and 2048 <= N < 64 * card_of(a.x.values.device).sm_count and K >= 2048
+    return not (too_few_blocks or why_not_wgmma(a))
 
 
 def best_rung(a: Linear) -> Callable[[Linear], Tensor]:
@@ -532,7 +531,7 @@ def outliers(session: Session) -> Iterator[Finding]:
             for quantize, multiply in ((int8.per_row, int8.fused), (round_rows, fp8_mma))
         )
         rows.append((outlier, *(f"{relative_error(y, exact):.1%}" for y in results)))
-    note = "Against unrounded x and W. INT8's steps are finer, until an outlier stretches them; FP8's keep their size."
+    note = "Against unrounded x and W. INT8's steps are finer until an outlier stretches them; FP8's stay."
     yield Finding("A column of outliers in x, among values of size 1", ["outlier", "INT8", "FP8"], rows, note)
 
 
@@ -581,7 +580,7 @@ QUANTIZE = Ladder(
 def inputs(
     element: torch.dtype, dtype: torch.dtype, device: torch.device, M: int, N: int, K: int, whole: bool = False
 ) -> tuple[Linear]:
-    """`dtype` is that of y. `whole` leaves out scales and bias, and gives FP8 integers so small that it is exact."""
+    """`dtype` is that of y. `whole` leaves out scales and bias, and gives FP8 integers, whose sums are exact."""
 
     def operand(rows: int) -> Quantized:
         scales = torch.ones(rows, device=device) if whole else (0.5 + torch.rand(rows, device=device)) / 256

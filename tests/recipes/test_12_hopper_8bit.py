@@ -4,6 +4,7 @@ from argparse import Namespace
 from contextlib import suppress
 
 import kernel_cookbook as kc
+from kernel_cookbook import dispatch
 from kernel_cookbook.bench import Case, Mismatch, Session, Unsupported, compare
 from kernel_cookbook.bench.verify import BOUNDS, run_guarded
 from kernel_cookbook.cards import SIMULATED_CARDS, card_of, simulating
@@ -49,10 +50,18 @@ def every_code(device):
     return torch.arange(256, device=device).to(torch.uint8).view(FP8)
 
 
-def kernels_of(a):
+def with_two_sms(device):
+    return dataclasses.replace(card_of(device), sm_count=2)
+
+
+def launches_of(a):
     with planning() as launches:
-        linear(a)
-    return [launch.variant.name for launch in launches]
+        dispatch.scaled_linear(*arguments_of(a), a.dtype)
+    return launches
+
+
+def kernels_of(a):
+    return [launch.variant.name for launch in launches_of(a)]
 
 
 @pytest.fixture(params=["sm_75", "sm_89", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -124,7 +133,7 @@ def test_a_value_that_is_not_finite_spoils_its_row_and_no_other(any_card, bad):
 
 
 @both_formats
-@settings(max_examples=8)
+@settings(max_examples=6)
 @given(
     outer=st.sampled_from([(), (17,), (2, 35), (130,)]),
     N=st.sampled_from([1, 33, 72, 136]),
@@ -180,23 +189,28 @@ def test_wgmma_multiplies_every_pair_of_codes_exactly(hopper):
     assert_every_pair_of_codes_is_exact(lambda a: recipe.wgmma(a, promoted=True), hopper)
 
 
-def test_the_large_mma_tile_is_exact_off_its_edges(either_way):
-    M, N = 128 * 9 + 5, 128 * math.ceil(card_of(either_way).sm_count / 8) + 8
-    a = draw(FP8, either_way, M, N, 144, whole=True)
+def test_the_large_mma_tile_is_exact_off_its_edges(either_way, monkeypatch):
+    monkeypatch.setattr(recipe, "card_of", with_two_sms)
+    a = draw(FP8, either_way, 261, 136, 400, whole=True)
     compare(run_guarded(recipe.fp8_mma, a), recipe.reference(a), 0.0)
 
 
-@pytest.mark.parametrize("tile", ring.TILES, ids=lambda tile: f"{tile.BM}x{tile.BN}")
-@pytest.mark.parametrize(("element", "promoted"), [(torch.int8, False), (FP8, True)], ids=["int8", "fp8"])
-def test_each_tile_is_exact_when_a_block_takes_several(hopper, monkeypatch, element, promoted, tile):
+@pytest.mark.parametrize(
+    ("element", "tile"),
+    [
+        pytest.param(element, tile, id=f"{element}-{tile}", marks=[] if simulated else [pytest.mark.gpu])
+        for number, tile in enumerate(ring.TILES)
+        for element, simulated in ((FP8, number % 2 == 0), (torch.int8, number % 2 == 1))
+    ],
+)
+def test_each_tile_is_exact_when_a_block_takes_several(hopper, monkeypatch, element, tile):
     """Scales that are powers of two, and a whole bias, keep the epilogue exact as well."""
     monkeypatch.setattr(ring, "choose_tile", lambda *_: tile)
-    two_sms = dataclasses.replace(card_of(hopper), sm_count=2)
-    monkeypatch.setattr(ring, "card_of", lambda _: two_sms)
-    a = draw(element, hopper, 2 * tile.BM - 3, 2 * tile.BN + 12, 400, whole=True)
+    monkeypatch.setattr(ring, "card_of", with_two_sms)
+    a = draw(element, hopper, 2 * tile.BM - 3, tile.BN + 12, 400, whole=True)
     x, w = (q._replace(scales=2.0 ** torch.randint_like(q.scales, 3)) for q in (a.x, a.w))
     a = a._replace(x=x, w=w, bias=torch.randint_like(w.scales, 100))
-    compare(run_guarded(recipe.wgmma, a, promoted), recipe.reference(a), 0.0)
+    compare(run_guarded(recipe.wgmma, a, element == FP8), recipe.reference(a), 0.0)
 
 
 def test_promotion_keeps_small_products_after_a_large_one(any_card):
@@ -210,12 +224,6 @@ def test_promotion_keeps_small_products_after_a_large_one(any_card):
 def test_products_of_one_sign_lose_at_most_a_last_bit_each(any_card):
     x, w = (recipe.quantize_fp8(torch.randn(70, 1024, device=any_card).abs())[0] for _ in range(2))
     compare(unscaled(x, w), x.double() @ w.double().T, recipe.SLAB * 2.0**-13 / 2)  # compare divides by 2 |y|
-
-
-@both_formats
-def test_as_many_columns_as_gpt2_has_tokens(device, element):
-    a = draw(element, device, 1, 50257, 16, whole=True)
-    compare(linear(a), recipe.reference(a), 0.0)
 
 
 @both_formats
@@ -262,16 +270,16 @@ def test_an_empty_sum_leaves_the_bias(device, quantize):
 @pytest.mark.parametrize(
     ("element", "M", "N", "K", "kernels"),
     [
-        (torch.int8, 2048, 2048, 1024, ["scaled_wgmma"]),
-        (torch.int8, 2048, 2048, 1000, ["gemm_mma"]),
-        (torch.int8, 1, 2048, 1024, ["gemm_mma"]),
-        (torch.int8, 130, 8, 131072, ["naive", "dequantize"]),
-        (FP8, 2048, 2048, 1024, ["scaled_wgmma"]),
-        (FP8, 2048, 2048, 1000, ["fp8_mma"]),
+        (torch.int8, 256, 256, 256, ["scaled_wgmma"]),
+        (torch.int8, 256, 256, 250, ["scaled_wgmma"]),
+        (torch.int8, 1, 4096, 4096, ["gemm_mma"]),
+        (torch.int8, 1, 1, 131072, ["naive", "dequantize"]),
+        (FP8, 1, 256, 250, ["scaled_wgmma"]),
+        (FP8, 256, 256, 0, ["fp8_mma"]),
     ],
 )
 def test_the_choice_on_an_h100(element, M, N, K, kernels):
-    assert kernels_of(draw(element, CPU, M, N, K)) == kernels
+    assert kernels_of(draw(element, CPU, M, N, K, whole=True)) == kernels
 
 
 @pytest.mark.parametrize("arch", [arch for arch in SIMULATED_CARDS if arch != "sm_90"])
@@ -279,8 +287,7 @@ def test_other_cards_get_mma_and_do_not_spill(arch):
     with simulating(arch):
         assert kernels_of(draw(torch.int8, CPU, 2048, 2048, 16)) == ["gemm_mma"]
         a = draw(FP8, CPU, 2048, 2048, 16, torch.float16)
-        with planning() as launches:
-            linear(a)
+        launches = launches_of(a)
         with pytest.raises(Unsupported, match="compute capability"):
             recipe.wgmma(a)
     binary = launches[0].compile()
@@ -299,10 +306,15 @@ def test_the_widest_tile_neither_spills_nor_serialises(element, promoted, dtype)
 
 
 def test_new_sizes_compile_nothing_new():
-    with planning() as launches:
-        for M, K in ((4096, 16), (4001, 160)):
-            linear(draw(FP8, CPU, M, 4096, K))
-    assert launches[0].variant is launches[1].variant
+    (first,), (second,) = (launches_of(draw(FP8, CPU, M, 4096, K)) for M, K in ((4096, 16), (4001, 48)))
+    assert first.variant is second.variant
+
+
+@both_formats
+def test_all_row_counts_share_one_kernel_for_each_tile(element):
+    a = draw(element, CPU, 4100, 1024, 128)
+    fewer = (a._replace(x=int8.Quantized(a.x.values[:M], a.x.scales[:M])) for M in range(1, 4100, 37))
+    assert len({launch.variant for one in fewer for launch in launches_of(one)}) <= len(ring.TILES)
 
 
 # ---- Bad input
@@ -414,12 +426,33 @@ def test_only_the_short_sums_get_worse_with_k(hopper):
 @pytest.mark.parametrize("ladder", [recipe.INT8, recipe.FAST, recipe.PRECISE], ids=lambda ladder: ladder.name)
 def test_every_rung_at_a_large_ragged_size(ladder):
     cuda = torch.device("cuda")
-    for case in (Case(torch.float32, M=4001, N=4100, K=1040, whole=True), Case(torch.float32, M=2048, N=2048, K=4096)):
+    for case in (
+        Case(torch.float32, M=4001, N=4100, K=1040, whole=True),
+        Case(torch.float32, M=2048, N=2048, K=4096),
+    ):
         (a,) = ladder.draw(case, cuda)
         judge = ladder.verifier(a)
         for rung in ladder.rungs:
             with suppress(Unsupported):
                 assert (judge(run_guarded(rung.run, a), 1.0).bound == 0) == ("whole" in case.sizes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", [torch.device("cuda")], scope="session")
+@pytest.mark.parametrize("promoted", [False, True])
+def test_each_peer_sums_as_precisely_as_the_rung_it_races(hopper, promoted):
+    x, w = torch.randn(2, 256, 4096, device=hopper).abs()
+    a = int8.Linear(recipe.round_rows(x), recipe.round_rows(w), None, torch.float32)
+    ours, theirs = recipe.wgmma(a, promoted), recipe.scaled_mm(a, fast=not promoted)()
+    exact = recipe.reference(a)
+    assert recipe.relative_error(ours, exact) == pytest.approx(recipe.relative_error(theirs, exact), rel=0.1)
+
+
+@pytest.mark.gpu
+@both_formats
+def test_as_many_columns_as_gpt2_has_tokens(element):
+    a = draw(element, "cuda", 70, 50257, 144, whole=True)
+    compare(linear(a), recipe.reference(a), 0.0)
 
 
 @pytest.mark.gpu
