@@ -34,11 +34,11 @@ Paper     [1] Shazeer 2019, Fast Transformer Decoding, section 2.4          http
 Limits    d <= 256. Lengths are read on the device and clamped to 0..capacity; no keys give zeros. A cache is
           never copied: the tensor-core rungs take 16-bit rows aligned to 16 bytes, and rung 3 takes all the rest.
           Every sequence gets the same number of splits; production kernels plan the work from the lengths, and
-          add 8-bit caches and sliding windows. Each sequence reserves its whole capacity: that is recipe 03.
+          add 8-bit caches and sliding windows. Each sequence reserves its whole capacity; recipe 03 ends that.
 Try       1. Run with --simulate --shape Hq=8,Hkv=8. With no group to share a KV head, rung 3 reads no less than
              rung 2.
-          2. In rung 5, wait for `STAGES` groups instead of `STAGES - 1`, and run with --simulate: it names the
-             copy that has not arrived.
+          2. In rung 5, give cp_async_wait `STAGES` instead of `STAGES - 1`, and run with --simulate: it names
+             the copy that has not arrived.
           3. In `copy_tile`, make `valid` true for every row. The keys past the end are still masked, yet the
              checks fail: their P is 0, and 0 * NaN is NaN.
 """
@@ -46,7 +46,7 @@ Try       1. Run with --simulate --shape Hq=8,Hkv=8. With no group to share a KV
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kernel_cookbook import simulator
 from kernel_cookbook.bench import Finding, close_to, compare, main
@@ -237,7 +237,8 @@ extern "C" __global__ void merge(const float* partial, T* out, i64 elements, int
     int c = element % d;
     partial += element / d * splits * (d + 2);
     float sums[2] = {};  // O and l
-    float m = -INFINITY, unused = 0.0f;
+    float m = -INFINITY;
+    float unused = 0.0f;  // the sum of the weights alone
 #pragma unroll 4
     for (int s = threadIdx.x % LANES; s < splits; s += LANES) {
         float w[1] = {partial[s * (d + 2) + d]};
@@ -268,18 +269,18 @@ def count_splits(tasks: int, capacity: int, blocks: int) -> int:
     return max(1, min(to_fill, capacity // 32), for_long_sequences)
 
 
-def attend(kernel: Kernel, a: Decode, HEADS: int, blocks_an_sm: int, **defines: int) -> Tensor:
+def attend(kernel: Kernel, a: Decode, heads: int, blocks_an_sm: int, **defines: Any) -> Tensor:
     """Launches a rung's kernel, with as many splits as give each SM that many blocks, and then the merge."""
     (B, Hq, d), (_, Hkv, capacity, _) = a.q.shape, a.k_cache.shape
     T, device = a.q.dtype, a.q.device
-    tasks = B * Hkv * ceil_div(a.group, HEADS)
+    tasks = B * Hkv * ceil_div(a.group, heads)
     splits = count_splits(tasks, capacity, blocks_an_sm * card_of(device).sm_count)
     out = empty(a.q.shape, T, device)
-    partial = empty((B, Hq, splits, d + 2), torch.float32, device) if splits > 1 else None
+    partial = empty((B, Hq, splits, d + 2), torch.float32, device) if splits > 1 else None  # O, m and l
     strides = a.k_cache.stride(), a.v_cache.stride(), a.q.stride()[:2], a.lengths.stride()
     problem = strides, Hkv, a.group, capacity, d, splits, a.scale * math.log2(math.e)
     arguments = (a.q, a.k_cache, a.v_cache, a.lengths, out, partial, problem)
-    kernel((tasks, splits), 32, arguments, T=T, Length=a.lengths.dtype, HEADS=HEADS, **defines)
+    kernel((tasks, splits), 32, arguments, T=T, Length=a.lengths.dtype, HEADS=heads, **defines)
     if splits > 1:
         lanes, threads = 1 if splits <= 8 else 8, 256
         blocks = ceil_div(out.numel() * lanes, threads)
@@ -385,8 +386,8 @@ def decode_plain(a: Decode, split: bool = True, grouped: bool = True) -> Tensor:
 #      stage 0   | copy 0 ........| use 0 | copy 2 ........| use 2 |
 #      stage 1   | copy 1 ................| use 1 | copy 3 ........| use 3 |
 #
-# Other warps on the SM already cover for one that computes, so the gain is small: half as many warps now do, and
-# leave half as many splits to merge.
+# The SM's other warps already cover for one that computes, so the gain is small. It is largest for one sequence:
+# half as many warps now keep as many bytes in flight, which leaves half as many splits to merge.
 
 DECODE_MMA = Kernel(
     r"""
@@ -514,6 +515,9 @@ decode_mma(const T* q, const T* k, const T* v, const Length* lengths, T* out, fl
     uses=[TASK],
 )
 
+MMA_ROWS = MMA_KEYS = 16
+BYTES_IN_FLIGHT = 65536  # for each SM: that many keep the memory busy, and more blocks only lengthen the merge
+
 
 def why_not_tensor_cores(a: Decode) -> str | None:
     if not card_of(a.q.device).has_tensor_cores(a.q.dtype):
@@ -526,10 +530,10 @@ def why_not_tensor_cores(a: Decode) -> str | None:
 def decode_mma(a: Decode, pipelined: bool = True) -> Tensor:
     if reason := why_not_tensor_cores(a):
         raise Unsupported(reason)
-    Bc, stages = 16, 2 if pipelined and card_of(a.q.device).arch >= 80 else 1  # sm_75 has no cp.async
-    shared = stages * 2 * Bc * a.D * a.q.element_size()
-    blocks = 8 if shared <= 8192 else 4  # 64 KB of tiles an SM keep the memory busy; more only lengthen the merge
-    return attend(DECODE_MMA, a, HEADS=16, blocks_an_sm=blocks, shared=shared, D=a.D, Bc=Bc, STAGES=stages)
+    stages = 2 if pipelined and card_of(a.q.device).arch >= 80 else 1  # sm_75 has no cp.async
+    shared = stages * 2 * MMA_KEYS * a.D * a.q.element_size()
+    blocks = min(max(BYTES_IN_FLIGHT // shared, 4), 8)
+    return attend(DECODE_MMA, a, MMA_ROWS, blocks, shared=shared, D=a.D, Bc=MMA_KEYS, STAGES=stages)
 
 
 # ---- The recipe's function ----------------------------------------------------------------------------------

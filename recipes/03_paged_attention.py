@@ -44,7 +44,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kernel_cookbook.bench import Finding, Mismatch, close_to, main
 from kernel_cookbook.bench.ladder import Case, Ladder, Peer, Recipe, Rung, Session, Study, Unsupported, Work
@@ -345,7 +345,7 @@ class PagedKVCache:
 
 # ---- What all rungs share: a block's task, and the merge ----------------------------------------------------
 # A KV head serves Nq * G queries. Number them token by token; a block takes Br of them through one split of the
-# keys, as in recipe 02. With Nq = 2, G = 2 and a length of 5:
+# keys. Only the structs differ from recipe 02. With Nq = 2, G = 2 and a length of 5:
 #
 #                          key   0 1 2 3 4
 #      query 0: token 0, head 0   x x x x .       The queries are the newest tokens, and their own keys are
@@ -484,7 +484,8 @@ extern "C" __global__ void merge(const float* partial, T* out, i64 elements, int
     int c = element % d;
     partial += element / d * splits * (d + 2);
     float sums[2] = {};  // O and l
-    float m = -INFINITY, unused = 0.0f;
+    float m = -INFINITY;
+    float unused = 0.0f;  // the sum of the weights alone
 #pragma unroll 4
     for (int s = threadIdx.x % LANES; s < splits; s += LANES) {
         float w[1] = {partial[s * (d + 2) + d]};
@@ -504,15 +505,14 @@ extern "C" __global__ void merge(const float* partial, T* out, i64 elements, int
 )
 
 
-def attend(kernel: Kernel, a: Paged, Br: int, threads: int, blocks_an_sm: int, **defines: int) -> Tensor:
+def attend(kernel: Kernel, a: Paged, Br: int, threads: int, blocks_an_sm: int, **defines: Any) -> Tensor:
     """Launches a rung's kernel, with as many splits as give each SM that many blocks, and then the merge."""
     (B, Hq, Nq, d), (pages, page_size, Hkv, _) = a.q.shape, a.k_pages.shape
     T, device, table = a.q.dtype, a.q.device, a.block_table
     tasks = B * Hkv * ceil_div(Nq * a.group, Br)
-    blocks = blocks_an_sm * card_of(device).sm_count
+    to_fill = blocks_an_sm * card_of(device).sm_count / max(tasks, 1)
     # As in recipe 02: enough to fill the GPU, unless they would be tiny; more, if a sequence may be long.
-    splits = max(1, min(blocks // max(tasks, 1), a.capacity // 32))
-    splits = max(splits, min(8 * blocks // max(tasks, 1), a.capacity // 1024))
+    splits = int(max(1, min(to_fill, a.capacity // 32), min(8 * to_fill, a.capacity // 1024)))
     out = empty(a.q.shape, T, device)
     partial = empty((B, Hq, Nq, splits, d + 2), torch.float32, device) if splits > 1 else None
     pools = a.k_pages.stride(), a.v_pages.stride(), pages, Hkv, d
@@ -600,11 +600,11 @@ def paged_plain(a: Paged) -> Tensor:
 # the kernel is that of recipe 02: a warp's 16 queries are the rows of an mma. When a KV head has more queries
 # than that, four warps share each tile, as in recipe 01.
 #
-#      table   [ 4 | 1 | 2 ]      page 1  [ k4 k5 k6 k7 ]  --.      K_j, in shared memory
+#      table   [ 4 | 1 | 2 ]      page 1  [ k4 k5 k6 k7 ]  ---.     K_j, in shared memory
 #                                 page 4  [ k0 k1 k2 k3 ]  ---+-->  [ k0 k1 k2 k3 k4 k5 k6 k7 ]
 #
-# Rung 3 (STAGES). A ring of tiles keeps copies in flight while the warp computes, and while it waits for the
-# next page numbers: a copy cannot start before its lookup has made its own trip to memory.
+# Rung 3 (STAGES). A ring of tiles keeps copies in flight while the warp computes, or waits for the next page
+# numbers. As in recipe 02, that helps a lone sequence a little; a large batch is at the memory's limit already.
 
 PAGED_MMA = Kernel(
     r"""
@@ -734,9 +734,7 @@ paged_mma(const T* q, const T* k, const T* v, const Page* table, const Length* l
 def why_not_tensor_cores(a: Paged) -> str | None:
     if not card_of(a.q.device).has_tensor_cores(a.q.dtype):
         return f"no tensor cores for {a.q.dtype} here"
-    if not all(map(rows_aligned, (a.q, a.k_pages, a.v_pages))):
-        return "needs rows aligned to 16 bytes"
-    return None
+    return None if all(map(rows_aligned, (a.q, a.k_pages, a.v_pages))) else "needs rows aligned to 16 bytes"
 
 
 def paged_mma(a: Paged, pipelined: bool = True) -> Tensor:
@@ -744,7 +742,8 @@ def paged_mma(a: Paged, pipelined: bool = True) -> Tensor:
         raise Unsupported(reason)
     Bc, stages = 16, 2 if pipelined and card_of(a.q.device).arch >= 80 else 1  # sm_75 has no cp.async
     shared = stages * 2 * Bc * a.D * a.q.element_size()
-    warps, blocks = (4, 2) if a.q.shape[2] * a.group > 16 else (1, 8 if shared <= 8192 else 4)
+    warps = 4 if a.q.shape[2] * a.group > 16 else 1
+    blocks = 2 if warps > 1 else min(max(65536 // shared, 4), 8)  # 64 KB of tiles an SM keep the memory busy
     return attend(PAGED_MMA, a, 16 * warps, 32 * warps, blocks, shared=shared, Bc=Bc, STAGES=stages)
 
 

@@ -26,8 +26,8 @@ Paper     [1] Volkov, Demmel 2008, Benchmarking GPUs to Tune Dense Linear Algebr
           There are three ladders: fp32 (rungs 1 to 5), 16 bits (6 to 8), and a few rows (9 and 10).
 Limits    No batches and no TF32. Rungs 6 to 10 need the rows of A and B to be whole, aligned 16-byte vectors; rung
           5 takes all the rest, at fp32's speed. Rungs 9 and 10 need B as [N, K]. K is never split between blocks,
-          so a small C with a long K leaves much of the GPU idle. On an H100, cuBLAS uses instructions (wgmma,
-          TMA) that these portable kernels do not, and is well ahead in 16 bits.
+          so a small C with a long K leaves much of the GPU idle. On an H100, cuBLAS is well ahead in 16 bits: it
+          uses wgmma and TMA, which these portable kernels leave to recipe 10.
 Try       1. Delete the second barrier of rung 2, and run with --simulate: it names the race.
           2. Set PAD to 0 in rung 3, and run with --lines: the transposing store to shared memory gains conflicts.
           3. In `multiply_tile`, wait with STAGES - 1 in place of STAGES - 2. A GPU may well still give the right
@@ -37,7 +37,7 @@ Try       1. Delete the second barrier of rung 2, and run with --simulate: it na
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Unsupported, Work, close_to, main
 from kernel_cookbook.cards import card_of
@@ -122,8 +122,7 @@ __device__ int2 tile_corner(const Problem& p) {
 
 
 def problem(g: Gemm) -> tuple[int, ...]:
-    """The `Problem` struct."""
-    return *g.sizes, g.a.stride(0), g.b.stride(0)
+    return *g.sizes, g.a.stride(0), g.b.stride(0)  # the `Problem` struct
 
 
 def count_tiles(g: Gemm, rows: int, columns: int) -> int:
@@ -131,7 +130,7 @@ def count_tiles(g: Gemm, rows: int, columns: int) -> int:
     return ceil_div(M, rows) * ceil_div(N, columns)
 
 
-def launch(kernel: Kernel, g: Gemm, blocks: int, threads: int, shared: int = 0, **defines: Define) -> Tensor:
+def launch(kernel: Kernel, g: Gemm, blocks: int, threads: int, shared: int = 0, **defines: Any) -> Tensor:
     """Every kernel of this recipe takes the same arguments."""
     c = empty(g.sizes[:2], g.out_dtype, g.a.device)
     arguments = (g.a, g.b, g.bias, c, problem(g))
@@ -650,12 +649,11 @@ def tensor_cores(g: Gemm, swizzled: bool = True, pipelined: bool = True) -> Tens
 # memory is a detour, and tiles of C are too few to keep enough loads in flight. Instead a block takes only a few
 # rows of B [N, K], its warps split K, and B goes straight to registers, many loads at a time.
 #
-#      lane       0  1  2  3    0  1  2  3    ..  DEPTH sweeps, then those of the next warp
-#      row n     [16 B each ]  [           ]
-#      row n + 1  4  5  6  7    4  5  6  7        A lane loads the same columns of A as of B.
+#                  |<-- sweep -->|<-- sweep -->| ..         A lane loads 16 bytes of B in each sweep, and the same
+#      row n         L0 L1 L2 L3   L0 L1 L2 L3              columns of A. After DEPTH sweeps, the next warp's
+#      row n + 1     L4 L5 L6 L7   L4 L5 L6 L7              share of the rows begins.
 #
 # Rung 9 multiplies with ordinary instructions. Its arithmetic grows with the rows, and soon outlasts the loads.
-#
 # Rung 10 (BY_MMA) feeds the same loads to mma. A fragment wants a lane to hold k = 0, 1, 8, 9, and the lane has
 # loaded k = 0 to 7. But a dot product may take its terms in any order, as long as A and B agree on it.
 
@@ -757,12 +755,12 @@ def why_not_gemv(g: Gemm) -> str | None:
 def gemv(g: Gemm, by_mma: bool = True) -> Tensor:
     if reason := why_not_gemv(g) or (by_mma and why_not_tensor_cores(g)):
         raise Unsupported(reason)
-    M = g.sizes[0]
-    BM, BN, warps = FEW if by_mma else 1 if M == 1 else 4 if M <= 4 else 8, 8 if M == 1 else 16, 8
+    M, warps = g.sizes[0], 8
+    BM, BN = (FEW, 16) if by_mma else (1 if M == 1 else 4 if M <= 4 else 8, 8)
     return launch(GEMV, g, count_tiles(g, BM, BN), 32 * warps, BM=BM, BN=BN, WARPS=warps, BY_MMA=by_mma)
 
 
-# ---- The recipe's functions ---------------------------------------------------------------------------------
+# ---- The recipe's functions: on an H100, kc.matmul and kc.linear prefer recipe 10 to rung 8 -----------------
 
 
 def best_rung(g: Gemm) -> Callable[[Gemm], Tensor]:
@@ -806,9 +804,7 @@ def checked_linear(x: Tensor, weight: Tensor, bias: Tensor | None, out_dtype: to
     return arrange(x, weight.T, bias, out_dtype or x.dtype)
 
 
-def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out_dtype: torch.dtype | None = None
-) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, out_dtype: torch.dtype | None = None) -> Tensor:
     g = checked_linear(x, weight, bias, out_dtype)
     return best_rung(g)(g).view(*x.shape[:-1], len(weight))
 

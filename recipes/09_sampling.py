@@ -21,7 +21,7 @@ Paper     [1] Maddison, Tarlow, Minka 2014, A* Sampling, section 2 (Gumbel-max) 
           [3] Holtzman et al. 2019, The Curious Case of Neural Text Degeneration  https://arxiv.org/abs/1904.09751
 
               symbol   variable       memory
-              x_i      Token.logit    global; after the first pass, the caches
+              x_i      Token.logit    global; after the first pass, the L2 cache
               g_i      Runner.noise   registers; made again whenever it is needed
               p [3]    Row.top_p      a kernel argument, or global if each row has its own
 
@@ -173,7 +173,7 @@ struct Row {
         top_p = greedy ? 1.0f : top_p;
     }
 
-    // A quad's tokens lie a warp apart, so that each load is coalesced wherever the row starts.
+    // A quad's tokens lie 32 apart, so that each load is coalesced wherever the row starts.
     __device__ void load(float (&x)[QUAD], u32 first) const {
         const T* from = logits + first;
 #pragma unroll
@@ -533,7 +533,8 @@ def pick(d: Draw, radix: bool = True, rejection: bool = True, split: bool = True
     quads = ceil_div(V, QUAD)
     threads = min(1024, max(32, 1 << (quads - 1).bit_length()))
     heats = min(ceil_div(quads, 32), threads, card_of(device).sm_count * WARPS_TO_FILL_AN_SM // max(B, 1))
-    blocks = ceil_div(heats, HEAT_WARPS) if split and heats > threads // 32 and not 1 < top_k < V else 0
+    heats_pay = heats > threads // 32 and not 1 < top_k < V  # more warps than the row's own block, and no top-k
+    blocks = ceil_div(heats, HEAT_WARPS) if split and heats_pay else 0
     finalists = empty((B, blocks * HEAT_WARPS, 3), torch.int32, device)  # a Runner is three words
     out = empty((B,), torch.int64, device) if d.out is None else d.out
     HEATS(B * blocks, 32 * HEAT_WARPS, (d.logits, *pointers, batch, finalists, blocks), **defines)
