@@ -45,7 +45,7 @@ LLAMA = Family(
     model=llama,
     peers=llama_peers,
     default="HuggingFaceTB/SmolLM2-135M-Instruct",
-    most_kl={"int8": 0.01, "int4": 0.4},
+    most_kl={"int8": 0.01, "int4": 0.3},
     checked=llama.Config(96, 4, 2, 24, 2, 288, 203, 40, scaling=llama.Scaling(8.0, 1.0, 4.0, 16), qkv_bias=True),
     counted=llama.Config(128, 4, 1, 64, 2, 128, 256, context=1024),
     counted_ids=600,
