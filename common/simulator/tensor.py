@@ -36,14 +36,14 @@ def as_register(m: Machine, tile: Array) -> Array:
     return np.ascontiguousarray(tile).view(np.uint32).reshape(len(tile), m.threads)
 
 
-def _matrix_move(op: Op) -> bool:
-    """Takes the modifiers of ldmatrix or stmatrix, and returns whether it transposes."""
+def _matrix_move(op: Op) -> tuple[bool, str]:
+    """Takes the modifiers of ldmatrix or stmatrix. Returns whether it transposes, and its address space."""
     op.require("m8n8")
     op.require("b16")
     op.require("x1", "x2", "x4")
     op.shared_width = ROW_BYTES
     wait_for_lanes(op)
-    return op.take("trans") is not None
+    return op.take("trans") is not None, "shared" if op.take("shared", "shared::cta") else "generic"
 
 
 @instruction("ldmatrix.sync.aligned")
@@ -52,9 +52,14 @@ def ldmatrix(op: Op) -> Step:
 
     Lanes 0-7 give the addresses of the 8 rows of the first tile, lanes 8-15 those of the second, and so on.
     The rows can be anywhere, and the lane that names a row is not the one that receives it.
-    With .trans each tile is transposed on the way.
+    With .trans each tile is transposed on the way. For the third tile:
+
+        the 16 bytes at lane 16's address  ->  register 2 of lanes 0, 1, 2, 3
+        the 16 bytes at lane 17's address  ->  register 2 of lanes 4, 5, 6, 7
+        ...
+        the 16 bytes at lane 23's address  ->  register 2 of lanes 28, 29, 30, 31
     """
-    transposes, space = _matrix_move(op), "shared" if op.take("shared", "shared::cta") else "generic"
+    transposes, space = _matrix_move(op)
     writes, address = op.writers(op.operands[0], "b32"), op.pointer(op.operands[1])
 
     def step(m: Machine) -> None:
@@ -72,7 +77,7 @@ def ldmatrix(op: Op) -> Step:
 @instruction("stmatrix.sync.aligned")
 def stmatrix(op: Op) -> Step:
     """The inverse of ldmatrix."""
-    transposes, space = _matrix_move(op), "shared" if op.take("shared", "shared::cta") else "generic"
+    transposes, space = _matrix_move(op)
     address, reads = op.pointer(op.operands[0]), op.readers(op.operands[1], "b32")
 
     def step(m: Machine) -> None:
@@ -114,6 +119,9 @@ def mma(op: Op) -> Step:
         k 0-7   k 8-15            k 0-7   k 8-15
         | a0  |  a2  | rows 0-7   | b0  |  b1  |              | c0, c1 | rows 0-7
         | a1  |  a3  | rows 8-15                              | c2, c3 | rows 8-15
+
+    So lane 6, the third lane of row 1, holds A[1, 4:6] in a0, B[4:6, 1] in b0, and C[9, 4] and C[9, 5] in c2
+    and c3. No lane has all that its own results need, which is why the warp must execute this together.
     """
     op.require("row")
     op.require("col")
@@ -136,8 +144,8 @@ def mma(op: Op) -> Step:
         product = (a @ b).astype(DTYPES[sum_type], copy=False)  # fp32 holds 32 products of bytes exactly
         sums = [read(m.registers) for read in c_registers]
         for i, (write, c) in enumerate(zip(d_registers, sums, strict=True)):
-            top = 8 * (i // 2)
-            mine = product[:, :, top : top + 8, i % 2 :: 2].reshape(len(product), m.threads)
+            top, parity = 8 * (i // 2), i % 2  # register i holds 8 rows, and their even or their odd columns
+            mine = product[:, :, top : top + 8, parity::2].reshape(len(product), m.threads)
             write(m.registers, _clamped_sum(mine, c) if clamps else mine + c)
 
     return step
