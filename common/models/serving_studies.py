@@ -41,7 +41,7 @@ class Load(NamedTuple):
     pages: int = 1792
 
 
-CHECKED_LOAD = Load(requests=5, limit=3, pages=6)
+CHECKED_LOAD = Load(requests=5, limit=3, pages=9)
 
 
 class Subject(NamedTuple):
@@ -204,7 +204,7 @@ def _awkward() -> list[Request]:
     """Prompts that end around a page's edge, and that have a page in common in the same or another place."""
     ids = torch.randint(CHECKED.vocabulary, (48,), generator=torch.Generator().manual_seed(0)).tolist()
     a, b, c = ids[:16], ids[16:32], ids[32:]
-    return [Request(*each) for each in ((a + b + [1], 3), (b + c + [2], 2), (a + c[:1], 2), (c[:15], 4), (c, 3))]
+    return [Request(*each) for each in ((a + b + [1], 1), (b + c + [2], 2), (a + c[:1], 2), (c[:15], 1), (c, 2))]
 
 
 def _peer(subject: Subject, weights: gpt2.Weights, precision: str, requests: list[Request], load: Load) -> Row:

@@ -13,6 +13,7 @@ from kernel_cookbook.kernel import planning
 from kernel_cookbook.loader import load_recipe
 from kernel_cookbook.memory import guarded
 from kernel_cookbook.models import PRECISIONS, Sampling, gpt2, llama, serving_studies, trials
+from kernel_cookbook.models.checkpoint import HubUnreachable
 from kernel_cookbook.models.requests import Report, Request
 from kernel_cookbook.models.serving_workload import random_requests, transformers_batches
 
@@ -21,7 +22,7 @@ import hypothesis.strategies as st
 import numpy as np
 import pytest
 import torch
-from models.tiny import TINY, real_checkpoint, transformers_model, write_checkpoint
+from models.tiny import TINY, save, transformers_model, write_checkpoint
 
 pytestmark = [pytest.mark.recipe("15"), pytest.mark.filterwarnings("error:stopped after")]
 recipe = load_recipe("15")
@@ -247,6 +248,15 @@ def test_a_list_gives_what_each_prompt_gives_alone(folder, device):
     assert model.generate(["a", "b"], max_tokens=0) == ["", ""]
 
 
+def test_a_llama_checkpoint_answers_lists_too(tmp_path, device):
+    weights, prompts = llama.random_weights(LLAMA), [[1, 2, 3], [4]]
+    (tmp_path / "config.json").write_text(json.dumps(llama.config_json(LLAMA)))
+    save(llama.state_dict(weights), tmp_path / "model.safetensors")
+    model = kc.from_pretrained(tmp_path, "fp32", device=device)
+    expected = [[int(llama.forward(weights, prompt)[-1].argmax())] for prompt in prompts]
+    assert model.generate_ids(prompts, max_tokens=1, temperature=0) == expected and model._serve.worker
+
+
 def test_an_end_token_stops_only_its_own_prompt(tmp_path, device):
     weights, prompts = gpt2.random_weights(TINY), [[1, 2], [3]]
     first, other = (int(gpt2.forward(weights, prompt)[-1].argmax()) for prompt in prompts)
@@ -300,15 +310,19 @@ def test_queueing_a_step_never_waits_for_the_gpu():
 
 
 @pytest.mark.gpu
-def test_real_gpt2_in_fp32_writes_the_same_text_in_a_crowded_pool():
-    real_checkpoint("gpt2")
-    model = kc.from_pretrained("gpt2", "fp32")
+@pytest.mark.parametrize("name", ["gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_a_real_model_in_fp32_writes_the_same_text_in_a_crowded_pool(name):
+    try:
+        model = kc.from_pretrained(name, "fp32")
+    except HubUnreachable as error:
+        pytest.skip(str(error))
     text = model.tokenizer.encode(Path(gpt2.__file__).with_name("prose.txt").read_text("utf-8"))
     prompts = [text[:40] + text[50 * i : 57 * i + 1] for i in range(12)]
     expected = [model.generate_ids(prompt, max_tokens=48, temperature=0) for prompt in prompts]
     assert model.generate_ids(prompts, max_tokens=48, temperature=0) == expected
     worker = recipe.Worker(model._engine.model, 8, 20)
-    report = recipe.SharedPrefixes([Request(prompt, 48) for prompt in prompts], 8, 20).serve(worker.launch)
+    scheduler = recipe.SharedPrefixes([Request(prompt, 48) for prompt in prompts], 8, 20)
+    report = scheduler.serve(worker.launch, model._end_tokens)
     assert report.tokens == expected and report.preemptions
 
 
