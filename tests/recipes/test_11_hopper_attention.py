@@ -1,6 +1,8 @@
 import dataclasses
 import math
 
+import kernel_cookbook as kc
+from kernel_cookbook import tensor_map
 from kernel_cookbook.bench import Unsupported, compare
 from kernel_cookbook.bench.verify import run_guarded
 from kernel_cookbook.cards import card_of, simulating
@@ -45,8 +47,14 @@ def counting_values(device, Nq, Nk, causal):
 
 @pytest.fixture
 def two_sms(monkeypatch):
-    """So that a small problem gives each block many jobs."""
+    """So that a small problem gives each block many jobs, and all the consumers that it can have."""
     monkeypatch.setattr(recipe, "card_of", lambda device: dataclasses.replace(card_of(device), sm_count=2))
+
+
+def kernel_chosen(a):
+    with planning() as launches:
+        kc.flash_attention(a.q, a.k, a.v, causal=a.causal)
+    return [launch.variant.name for launch in launches]
 
 
 def test_arguments_and_reference_are_those_of_recipe_01():
@@ -90,17 +98,37 @@ def test_any_shape_layout_and_dtype(hopper, dtype, view, B, Hkv, group, Nq, Nk, 
 @both_widths
 @pytest.mark.parametrize("causal", [False, True])
 def test_a_block_takes_many_jobs_of_any_length(hopper, two_sms, d, causal):
-    a = attention(hopper, B=5, Nq=270, Nk=300, d=d, causal=causal)
+    a = attention(hopper, B=5, Nq=350, Nk=300, d=d, causal=causal)
+    assert recipe.fitted_schedule(5, 350, causal, d, 2).consumers == recipe.MAX_CONSUMERS[d]
     check(a._replace(kv_end=torch.tensor([300, 0, 129, 1, 256], device=hopper)))
 
 
-def test_packed_inputs_are_read_where_they_lie(hopper, monkeypatch):
-    packed = torch.randn(2, 40, 3, 2, 64).to(hopper, torch.float16)
-    mapped, tensor_map = [], recipe.TensorMap
-    monkeypatch.setattr(recipe, "TensorMap", lambda x, box: mapped.append(x.data_ptr()) or tensor_map(x, box))
+@pytest.mark.parametrize(("consumers", "section"), [(1, 2), (2, 3), (3, 1)])
+def test_any_schedule_does_every_job(hopper, two_sms, monkeypatch, consumers, section):
+    """The last section is short, and with 2 or 3 consumers a head's first job starts before query 0."""
+    tiles = math.ceil(130 / (64 * consumers))
+    monkeypatch.setattr(
+        recipe, "fitted_schedule", lambda *_: recipe.Schedule(consumers, tiles, section, 5 * tiles)
+    )
+    a = with_lse(attention(hopper, H=5, Nq=130, Nk=9))
+    check(a)
+    compare(a.lse, (a.q.double() @ a.k.double().mT / 8).logsumexp(-1))
+
+
+def test_a_small_problem_is_spread_over_more_blocks():
+    assert recipe.fitted_schedule(12, 512, True, 64, 132).consumers == 1
+    assert recipe.fitted_schedule(128, 4096, True, 64, 132).consumers == 3
+
+
+def test_the_public_function_reads_packed_inputs_where_they_lie(hopper, monkeypatch):
+    packed = torch.randn(2, 140, 3, 2, 64).to(hopper, torch.float16)
+    mapped, make_map = [], recipe.TensorMap
+    monkeypatch.setattr(recipe, "TensorMap", lambda x, box: mapped.append(x.data_ptr()) or make_map(x, box))
     q, k, v = packed.permute(2, 0, 3, 1, 4)
-    check(recipe.Attention(q, k, v, True, 0.125))
+    out, lse = kc.flash_attention(q, k, v, return_lse=True)
     assert mapped[:3] == [q.data_ptr(), k.data_ptr(), v.data_ptr()]
+    compare(out, recipe.reference(recipe.Attention(q, k, v, False, 0.125)))
+    compare(lse, (q.double() @ k.double().mT / 8).logsumexp(-1))
 
 
 @both_widths
@@ -139,6 +167,14 @@ def test_scores_that_climb_from_tile_to_tile(hopper, dtype, rise):
     compare(a.lse, (a.q.double() @ a.k.double().mT / 8).logsumexp(-1))
 
 
+def test_scores_that_are_all_far_below_zero(hopper):
+    """The test for leaving m alone sees no negative score, and must not miss that they rise."""
+    a = attention(hopper, Nq=20, Nk=400)
+    a.q[..., 0] = 8
+    a.k[..., 0] = -90 + 20 * (torch.arange(400) // 128)
+    check(a)
+
+
 @pytest.mark.parametrize("scale", [1e-30, 0.05, 30.0])
 def test_any_positive_scale(hopper, scale):
     check(attention(hopper, Nq=70, Nk=200, causal=True)._replace(scale=scale))
@@ -164,8 +200,18 @@ def test_says_why_it_cannot_take_an_input(change, reason):
     a = attention("cpu")
     assert recipe.why_not(a) is None
     assert reason in recipe.why_not(change(a))
+    assert not recipe.pays(change(a))
     with pytest.raises(Unsupported, match=reason):
         recipe.flash_3(change(a))
+
+
+@pytest.mark.parametrize("empty", ["B", "Nq", "Nk"])
+def test_the_public_function_takes_empty_inputs(hopper, empty):
+    a = attention(hopper, **{empty: 0})
+    out, lse = kc.flash_attention(a.q, a.k, a.v, return_lse=True)
+    assert out.shape == a.q.shape
+    assert not out.any()
+    assert (lse == -math.inf).all()
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_89", "sm_120"])
@@ -178,8 +224,9 @@ def test_other_cards_are_refused(arch):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_lengths_do_not_recompile_and_nothing_spills_or_is_serialised(dtype, d):
     with planning() as launches:
-        for Nq, Nk, causal in ((1, 700, False), (150, 90, True), (1000, 1000, True)):
-            recipe.flash_3(attention("cpu", dtype, Nq=Nq, Nk=Nk, d=d, causal=causal))
+        for Nq, Nk, causal in ((1, 700, False), (150, 90, True), (1000, 1000, True), (3000, 9, False)):
+            recipe.flash_3(attention("cpu", dtype, H=8, Nq=Nq, Nk=Nk, d=d, causal=causal))
+    assert len({launch.block for launch in launches}) > 1
     (launch,) = {launch.variant: launch for launch in launches}.values()
     binary = launch.compile()
     assert (binary.spilled_bytes, binary.stack_bytes, binary.slowdowns) == (0, 0, [])
@@ -203,6 +250,39 @@ def test_a_full_card_of_ragged_sequences_gives_the_same_bits_every_time(h100, d)
     a = a._replace(kv_start=start, kv_end=end)
     first = check(a)
     assert all(torch.equal(recipe.flash_3(a), first) for _ in range(20))
+
+
+@pytest.mark.gpu
+@every_rung
+@both_widths
+def test_the_assembler_keeps_the_queries_through_many_tiles(h100, rung, d):
+    """It has given P the registers of a Q that was still needed. The simulator runs PTX, and cannot see that."""
+    check(attention(h100, torch.bfloat16, H=70, Nq=400, Nk=700, d=d), rung.run)
+
+
+@pytest.mark.gpu
+def test_an_early_launch_waits_for_the_kernel_that_writes_its_input(h100):
+    a = attention(h100, H=4, Nq=64, Nk=4096)
+
+    def chain(between):
+        out = a.q
+        for _ in range(6):
+            out = recipe.flash_3(a._replace(q=out, scale=3.0))
+            between()
+        return out
+
+    assert torch.equal(captured(lambda: chain(lambda: None))(), chain(torch.cuda.synchronize))
+
+
+@pytest.mark.gpu
+def test_descriptors_are_cached(h100, monkeypatch):
+    a = attention(h100)
+    out = torch.empty_like(a.q)
+    monkeypatch.setattr(recipe, "empty", lambda *_: out)
+    recipe.flash_3(a)
+    encoded = tensor_map._encode.cache_info().misses
+    recipe.flash_3(a)
+    assert tensor_map._encode.cache_info().misses == encoded
 
 
 @pytest.mark.gpu
