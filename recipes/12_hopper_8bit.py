@@ -65,6 +65,7 @@ SLAB = 128  # values along K
 # Recipe 06's tuples, which a type checker cannot follow through load_recipe. The values may now be FP8.
 Quantized = Any  # (values [rows, K], scales [rows])
 Linear = Any  # (x, w, bias, dtype of y): the arguments of every GEMM rung
+Tile = tuple[int, int, int]  # BM, BN, and the blocks of a cluster
 
 
 def sizes(a: Linear) -> tuple[int, int, int]:
@@ -370,7 +371,7 @@ struct Factors {
     uses=[hopper.RING],
 )
 
-# ---- FP8, rungs 2 and 3: promoted sums ----------------------------------------------------------------------
+# ---- FP8, rungs 2 to 4: promoted sums -----------------------------------------------------------------------
 # Rung 2. A consumer must now wait for each slab, and add it up. Meanwhile the tensor cores work for the other
 # consumer: the two fall into turns by themselves.
 #
@@ -379,6 +380,8 @@ struct Factors {
 #
 # Rung 3 (PARTS = 2). A second set of sums leaves no room for recipe 10's widest tile: 128 + 128 registers.
 # Multiply each slab in two halves of 128 columns, and 128 + 64 will do.
+#
+# Rung 4. Small problems need smaller tiles, and recipe 10's estimate of their cost holds in bytes.
 
 PROMOTION = Snippet(
     r"""
@@ -453,14 +456,15 @@ def why_not_wgmma(a: Linear) -> str | None:
     return None if M and N and K else "TMA takes no empty matrix"
 
 
-def wgmma(a: Linear, promoted: bool = False, widest: int = 256) -> Tensor:
+def wgmma(a: Linear, promoted: bool = False, tile: Tile | None = None) -> Tensor:
+    """Without a tile, recipe 10 chooses one to fit the problem."""
     if reason := why_not_wgmma(a):
         raise Unsupported(reason)
     g = hopper.Gemm(padded(a.x.values), padded(a.w.values), True, None, a.dtype)  # 8-bit wgmma needs W as [N, K]
     return hopper.launch_ring(
         WGMMA,
         g,
-        hopper.choose_tile(g, [tile for tile in hopper.TILES if widest >= tile.BN]),
+        tile or hopper.choose_tile(g),
         (a.x.scales, a.w.scales, a.bias),
         SUM=torch.int32 if g.a.dtype == torch.int8 else torch.float32,
         BIAS=a.dtype if a.bias is None else a.bias.dtype,
@@ -660,8 +664,9 @@ PRECISE = linear_ladder(
     promoted=True,
     rungs=[
         Rung("mma", "on every card", fp8_mma),
-        Rung("promoted", "wgmma; each slab added in fp32", partial(wgmma, promoted=True, widest=128)),
-        Rung("halves", "a wide tile, half at a time", partial(wgmma, promoted=True)),
+        Rung("promoted", "wgmma; each slab added in fp32", partial(wgmma, promoted=True, tile=(128, 128, 2))),
+        Rung("halves", "a wide tile, half at a time", partial(wgmma, promoted=True, tile=(128, 256, 2))),
+        Rung("fitted", "the tile suits the problem", partial(wgmma, promoted=True)),
     ],
     peer=Peer("torch._scaled_mm", partial(scaled_mm, fast=False)),
 )

@@ -195,22 +195,20 @@ def test_the_large_mma_tile_is_exact_off_its_edges(either_way, monkeypatch):
     compare(run_guarded(recipe.fp8_mma, a), recipe.reference(a), 0.0)
 
 
-@pytest.mark.parametrize(
-    ("element", "tile"),
-    [
-        pytest.param(element, tile, id=f"{element}-{tile}", marks=[] if simulated else [pytest.mark.gpu])
-        for number, tile in enumerate(ring.TILES)
-        for element, simulated in ((FP8, number % 2 == 0), (torch.int8, number % 2 == 1))
-    ],
-)
+@both_formats
+@pytest.mark.parametrize("tile", ring.TILES, ids=lambda tile: "x".join(map(str, tile)))
 def test_each_tile_is_exact_when_a_block_takes_several(hopper, monkeypatch, element, tile):
     """Scales that are powers of two, and a whole bias, keep the epilogue exact as well."""
-    monkeypatch.setattr(ring, "choose_tile", lambda *_: tile)
+    if hopper == CPU and ring.TILES.index(tile) % 2 == (element == FP8):
+        pytest.skip("the simulator takes each tile in one format")
     monkeypatch.setattr(ring, "card_of", with_two_sms)
     a = draw(element, hopper, 2 * tile.BM - 3, tile.BN + 12, 400, whole=True)
     x, w = (q._replace(scales=2.0 ** torch.randint_like(q.scales, 3)) for q in (a.x, a.w))
     a = a._replace(x=x, w=w, bias=torch.randint_like(w.scales, 100))
-    compare(run_guarded(recipe.wgmma, a, element == FP8), recipe.reference(a), 0.0)
+    compare(run_guarded(recipe.wgmma, a, element == FP8, tile), recipe.reference(a), 0.0)
+    with planning() as launches:
+        recipe.wgmma(a, element == FP8, tile)
+    assert (launches[0].compile().spilled_bytes, launches[0].compile().slowdowns) == (0, [])
 
 
 def test_promotion_keeps_small_products_after_a_large_one(any_card):
@@ -299,9 +297,8 @@ def test_other_cards_get_mma_and_do_not_spill(arch):
 @pytest.mark.parametrize(("element", "promoted"), [(torch.int8, False), (FP8, False), (FP8, True)])
 def test_the_widest_tile_neither_spills_nor_serialises(element, promoted, dtype):
     with planning() as launches:
-        recipe.wgmma(draw(element, CPU, 4096, 4096, 16, dtype), promoted)
+        recipe.wgmma(draw(element, CPU, 256, 256, 16, dtype), promoted, (128, 256, 2))
     binary = launches[0].compile()
-    assert "#define BN 256" in launches[0].variant.source
     assert (binary.spilled_bytes, binary.slowdowns) == (0, [])
 
 
