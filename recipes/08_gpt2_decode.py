@@ -41,7 +41,7 @@ Try       1. Run with --prompt "The quick brown fox", and again with --temperatu
 
 import enum
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -605,17 +605,10 @@ attend(const float* queries, const T* cache, const i64* position, float* out, in
 )
 
 
-ATTEND_WARPS = 32
-
-
-def rows_a_block(N: int, K: int) -> int:
-    return 8 if N > 2048 >= K else 4  # fewer where blocks would be too few, or too large, to fill the SMs
-
-
 def matvec(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None, early: bool = False) -> None:
     N, K = layer.weight.shape
     weight, group_scales = (layer.weight, None) if isinstance(layer.weight, Tensor) else layer.weight[:2]
-    rows = rows_a_block(N, K)
+    rows = 8 if N > 2048 >= K else 4  # fewer where blocks would be too few, or too large, to fill the SMs
     arguments, defines = result(layer, out, slot)
     MATVEC(
         ceil_div(N, rows),
@@ -649,7 +642,7 @@ def attend(q: Tensor, slot: Slot, scale: float, early: bool = False) -> Tensor:
     _, heads, context, d = slot.cache.shape
     out = empty(q.shape, torch.float32, q.device)
     arguments = (q, slot.cache, slot.position, out, context, scale)
-    lanes, warps = power_of_two_from(d // SPAN), ATTEND_WARPS
+    lanes, warps = power_of_two_from(d // SPAN), 32
     ATTEND(heads, 32 * warps, arguments, early=early, T=slot.cache.dtype, D=d, LANES=lanes, WARPS=warps)
     return out
 
@@ -670,6 +663,7 @@ def separate(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None, ear
 # That leaves 5 kernels a block, and no more can be merged: each needs all the outputs of the one before.
 
 fused = matvec
+Apply = Callable[..., None]  # `separate` or `fused`
 
 
 # ---- Prefill: the same layers on many tokens ----------------------------------------------------------------
@@ -770,14 +764,13 @@ def overlapped(model: Packed) -> "Engine":
 class Engine:
     """What the generation loop drives: see `Engine` in common/models/generation.py. The ids must be in range."""
 
-    def __init__(
-        self, model: Packed, apply: Callable[..., None] = fused, graphs: bool = False, early: bool = False
-    ) -> None:
+    def __init__(self, model: Packed, apply: Apply = fused, graphs: bool = False, early: bool = False) -> None:
         config, device = model.config, model.tokens.device
         self.model, self.device = model, device
-        self._apply, self._early = apply, early
+        self._apply, self._attend, self._early = apply, attend, early
         self.vocabulary, self.context = config.vocabulary, config.context
-        self._graphs = Graphs(device) if graphs else None
+        self._graphs = graphs
+        self._run = Graphs(device).run if graphs else lambda name, work: work()
         self._sampling = Sampling()
 
         cache_shape = (config.layers, 2, config.heads, config.context, config.head_size)
@@ -823,12 +816,6 @@ class Engine:
         batched(head, x, out)
         return out
 
-    def _run(self, name: Hashable, work: Callable[[], object]) -> None:
-        if self._graphs:
-            self._graphs.run(name, work)
-        else:
-            work()
-
     def _prefill(self, n: int) -> Tensor:
         model, config, T = self.model, self.model.config, self.cache.dtype
         x = empty((n, config.width), torch.float32, self.device)
@@ -848,7 +835,7 @@ class Engine:
         for i, block in enumerate(self.model.blocks):
             slot = Slot(self.cache[i], self._position)
             apply(block.qkv, x, q, slot, early=self._early and i > 0)
-            apply(block.projection, attend(q, slot, config.attention_scale(i), self._early), x)
+            apply(block.projection, self._attend(q, slot, config.attention_scale(i), self._early), x)
             apply(block.up, x, hidden)
             apply(block.down, hidden, x)
         apply(self.model.head, x, self.step_logits)
@@ -879,10 +866,14 @@ def check_sizes(config: gpt2.Config) -> None:
             raise ValueError(f"{name} is {size}, and the kernels need a multiple of {SPAN} up to {limit}")
 
 
+def best_rung(model: Packed) -> Engine:
+    return Engine(model, graphs=model.tokens.is_cuda, early=True)  # older cards ignore `early`
+
+
 def from_pretrained(
-    name: str | os.PathLike[str], precision: str = "fp16", *, device: str | torch.device | None = None
+    name: str | os.PathLike[str], precision: str, *, device: str | torch.device | None, build: Any = best_rung
 ) -> Model:
-    """kc.from_pretrained: checks the arguments and the checkpoint, and builds the best rung for the device."""
+    """Checks the arguments and the checkpoint, and builds an engine. kc.from_pretrained comes here through 16."""
     loading.check_precision(precision)
     device = loading.choose_device(device)
     checkpoint = Checkpoint(name)
@@ -890,7 +881,7 @@ def from_pretrained(
     check_sizes(config)
     weights = gpt2.read_weights(checkpoint)
     with loading.making_room(config.parameters, config.cache_elements, precision, device):
-        engine = Engine(pack(weights, precision, device), graphs=device.type == "cuda", early=True)
+        engine = build(pack(weights, precision, device))
     return Model(engine, checkpoint)
 
 

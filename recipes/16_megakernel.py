@@ -32,18 +32,22 @@ Try       1. In `Mailbox::send`, return at once if blockIdx.x is 1. The others g
           2. In `multiply`, delete `turn ^= 1`, and run with --simulate: it names the race.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from kernel_cookbook.bench import Rung, Unsupported, main
+from kernel_cookbook.bench import Finding, Rung, Session, Study, Unsupported, main
+from kernel_cookbook.bench.ceilings import measure_ceilings
 from kernel_cookbook.cards import card_of
 from kernel_cookbook.hopper import HOPPER, is_hopper
 from kernel_cookbook.inputs import ceil_div
-from kernel_cookbook.kernel import Kernel, Snippet
+from kernel_cookbook.kernel import Kernel, Snippet, precompile
 from kernel_cookbook.loader import load_recipe
 from kernel_cookbook.memory import empty
-from kernel_cookbook.models import Sampling, gpt2
+from kernel_cookbook.models import demo, families, gpt2, trials
+from kernel_cookbook.models.studies import ModelRecipe
+from kernel_cookbook.models.subject import load_subject
 
 import torch
 from torch import Tensor
@@ -53,7 +57,7 @@ decode = load_recipe("08")
 MAX_WIDTH = 4096
 MOST_PASSES = 6  # slots of the ring that the workers take at once
 MAX_SLOTS = 64  # of the ring
-OTHER_SHARED_BYTES = 1024 * 10
+LEAST_SHARE = 16 * 1024  # weights of an MLP matrix that are worth a block
 BYTES_IN_FLIGHT = 18 * 1024  # for each SM
 PATIENCE = {"cuda": 1 << 22, "cpu": 1 << 12}  # reads of one value before a thread gives up: a few seconds
 
@@ -787,13 +791,19 @@ def why_not(model: Any) -> str:
         return f"the megakernel takes widths up to {MAX_WIDTH}"
     if any(size * model.head.weight.itemsize % 16 for size in (config.width, config.hidden)):
         return "the megakernel needs rows of a multiple of 16 bytes"
-    if config.heads > block_count(config, device):
-        return f"the megakernel needs a block for each of the {config.heads} heads"
+    if fewest_blocks(config) > min(card_of(device).sm_count, config.hidden, config.vocabulary):
+        return "the megakernel needs a block for each head and each 32 columns, and a row of each matrix a block"
     return ""
 
 
+def fewest_blocks(config: gpt2.Config) -> int:
+    return max(config.heads, ceil_div(config.width, 32))
+
+
 def block_count(config: gpt2.Config, device: torch.device) -> int:
-    return min(card_of(device).sm_count, config.width // 4, config.hidden, config.vocabulary)
+    """One on each SM, unless the model is too small to give them all some work."""
+    wanted = max(config.width * config.hidden // LEAST_SHARE, fewest_blocks(config))
+    return min(wanted, card_of(device).sm_count, config.width, config.hidden, config.vocabulary)
 
 
 class Engine(decode.Engine):  # type: ignore[name-defined]
@@ -845,12 +855,87 @@ class Engine(decode.Engine):  # type: ignore[name-defined]
             self._draw()
 
 
+def best_engine(model: Any) -> Any:
+    """The simulator runs separate kernels much faster."""
+    return Engine(model) if model.tokens.is_cuda and not why_not(model) else decode.best_rung(model)
+
+
+from_pretrained = partial(decode.from_pretrained, build=best_engine)
+
+# ---- Where recipe 08's microseconds go ----------------------------------------------------------------------
+
+
+class Without(decode.Engine):  # type: ignore[name-defined]
+    """Recipe 08's step with one part left out. Its results mean nothing, but its time does."""
+
+    def __init__(self, model: Any, part: str, early: bool) -> None:
+        super().__init__(model, graphs=True, early=early)
+        self.cache.zero_()
+        self.step_logits.zero_()
+        left_out = matrices_of(model, part)
+        self._apply = lambda layer, *rest, **options: (
+            None if any(layer is other for other in left_out) else decode.fused(layer, *rest, **options)
+        )
+        if part == "attention":
+            self._attend = lambda q, *rest: q
+        if part == "sampling":
+            self._draw = self._advance
+
+
+def matrices_of(model: Any, part: str) -> list[Any]:
+    if part in decode.Block._fields:
+        return [getattr(block, part) for block in model.blocks]
+    return [model.head] if part == "head" else []
+
+
+def where_the_time_goes(session: Session) -> Iterator[Finding]:
+    if not demo.is_timed(session) or session.flags.rung:
+        return
+    subject = load_subject(session.flags.model, decode.check_sizes, FAMILY)
+    model = decode.pack(subject.weights, demo.main_precision(session.flags), session.device)
+    parts, count = ["qkv", "attention", "projection", "up", "down", "head", "sampling"], 32
+
+    def steps(engine: Without) -> None:
+        engine.place(0, subject.weights.config.context // 16)
+        for _ in range(count):
+            engine.step()
+
+    runs = [partial(steps, Without(model, part, early)) for early in (False, True) for part in ["", *parts]]
+    precompile(runs)
+    for run in runs:
+        run()
+    times = torch.tensor([timing.microseconds / count for timing in trials.race(runs)]).view(2, -1)
+    costs = torch.cat([times[:, :1] - times[:, 1:], times[:, :1]], 1).T.tolist()
+    sizes = [sum(layer.weight.nbytes for layer in matrices_of(model, part)) for part in parts]
+    bytes_a_microsecond = 1e3 * measure_ceilings(session.device).read_gb_s
+    rows: list[list[str | float]] = [
+        [part, *(f"{time:.1f}" for time in (size / bytes_a_microsecond, *cost))]
+        for part, size, cost in zip([*parts, "the whole step"], [*sizes, sum(sizes)], costs)
+    ]
+    note = (
+        "A part's time is what a step saves without it. The head is one large read, and runs at the speed of"
+        " memory. Each other part is a small kernel a layer, and costs about as much whatever it reads."
+    )
+    columns = ["part", "reading its weights", "in the graph rung", "in the overlap rung"]
+    yield Finding(f"Microseconds of a step of recipe 08: {subject.label}", columns, rows, note)
+
+
+# ---- The run: two of recipe 08's rungs, then ours -----------------------------------------------------------
+
+FAMILY = replace(
+    families.GPT2,
+    checked=gpt2.Config(width=48, heads=6, layers=2, hidden=80, vocabulary=67, context=40),
+    counted=gpt2.Config(width=128, heads=16, layers=2, hidden=512, vocabulary=256, context=32),
+    counts_note="The rungs read the same weights. They differ in how blocks wait, which only a GPU's time shows.",
+)
 RUNGS = [
+    *(replace(rung, idea=f"recipe 08: {rung.idea}") for rung in decode.RUNGS[-2:]),
     Rung("barriers", "one kernel; a grid barrier a link", partial(Engine, grid_barriers=True, far_ahead=False)),
     Rung("mail", "tagged values instead of barriers", partial(Engine, far_ahead=False)),
-    Rung("stream", "weights a layer ahead", Engine),
+    Rung("stream", "all shared memory for weights", Engine),
 ]
-RECIPE = decode.ModelRecipe(RUNGS, decode.pack, decode.reference, decode.check_sizes, decode.from_pretrained).recipe()
+STUDIES = ModelRecipe(RUNGS, decode.pack, decode.reference, decode.check_sizes, from_pretrained, FAMILY).recipe()
+RECIPE = replace(STUDIES, studies=[Study("where the time goes", where_the_time_goes), *STUDIES.studies])
 
 if __name__ == "__main__":
     main(RECIPE)

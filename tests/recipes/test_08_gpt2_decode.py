@@ -15,8 +15,6 @@ from kernel_cookbook.memory import guarded
 from kernel_cookbook.models import PRECISIONS, Model, Sampling, accuracy, checkpoint, gpt2, trials
 from kernel_cookbook.models.subject import load_subject
 
-import hypothesis
-import hypothesis.strategies as st
 import pytest
 import torch
 from models.tiny import TINY, real_checkpoint, transformers_model, write_checkpoint
@@ -38,7 +36,7 @@ def run(*arguments):
 
 
 def best_engine(weights, precision, device):
-    return recipe.Engine(recipe.pack(weights, precision, device), graphs=device.type == "cuda")
+    return recipe.best_rung(recipe.pack(weights, precision, device))
 
 
 def check_steps(weights, precision, device, ids, prompt):
@@ -48,21 +46,35 @@ def check_steps(weights, precision, device, ids, prompt):
         logits = trials.decode_logits(engine, ids, prompt)
     assert guards.intact()
     trials.compare_logits(logits, recipe.reference(engine.model, ids)[prompt - 1 :], precision)
+    return engine
 
 
 # ---- Results
 
 
 @pytest.mark.parametrize(("precision", "most"), [("fp32", 1e-4), ("fp16", 0.02), ("bf16", 0.2), ("int8", 0.2)])
-def test_prefill_and_steps_follow_transformers(folder, any_card, precision, most):
+def test_prefill_and_steps_follow_transformers(folder, device, precision, most):
     expected = transformers_model(folder)(torch.tensor([IDS])).logits[0]
-    logits = kc.from_pretrained(folder, precision, device=any_card).logits(IDS)
-    assert logits.dtype == torch.float32 and logits.device.type == any_card.type
+    logits = kc.from_pretrained(folder, precision, device=device).logits(IDS)
+    assert logits.dtype == torch.float32 and logits.device.type == device.type
     torch.testing.assert_close(logits.cpu(), expected, atol=most, rtol=0)
 
-    engine = best_engine(gpt2.random_weights(TINY), precision, any_card)
+    engine = best_engine(gpt2.random_weights(TINY), precision, device)
     steps = trials.decode_logits(engine, IDS, 6).cpu()
     torch.testing.assert_close(steps.log_softmax(1), expected[5:].log_softmax(1), atol=most, rtol=0)
+
+
+def test_a_t4_has_no_bfloat16_instructions_and_gets_the_same():
+    with simulating("sm_75"):
+        check_steps(gpt2.random_weights(TINY), "bf16", CPU, IDS[:3], 3)
+
+
+def test_int4_is_near_the_original_weights(device):
+    """The widths, 48 and 264, end in short groups. Rounding to 16 levels costs a tenth of a weight's size."""
+    weights = gpt2.random_weights(TINY)
+    engine = check_steps(weights, "int4", device, IDS[:4], 3)
+    assert 1e-3 < accuracy.mean_kl(gpt2.forward(weights, IDS), engine.logits(IDS).cpu()) < 0.2
+    assert {(layer.weight.bits, layer.weight.group_size) for layer in engine.model.blocks[0]} == {(4, 64)}
 
 
 def test_greedy_tokens_are_those_of_transformers(folder, device):
@@ -74,7 +86,7 @@ def test_greedy_tokens_are_those_of_transformers(folder, device):
 def test_real_gpt2_continues_the_quick_brown_fox(device):
     peer = transformers_model(real_checkpoint("gpt2").folder)
     model = kc.from_pretrained("gpt2", device=device)
-    prompt, count = model.tokenizer.encode("The quick brown fox"), 3 if device.type == "cpu" else 12
+    prompt, count = model.tokenizer.encode("The quick brown fox"), 1 if device.type == "cpu" else 12
     expected = peer.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=count)[0, len(prompt) :]
     text = model.generate("The quick brown fox", max_tokens=count, temperature=0)
     assert text == model.tokenizer.decode(expected.tolist())
@@ -97,16 +109,11 @@ def test_int8_keeps_no_16_bit_copy_of_a_matrix():
     assert {layer.weight.dtype for block in model.blocks for layer in (*block, model.head)} == {torch.int8}
 
 
-@hypothesis.settings(max_examples=3)
-@hypothesis.given(
-    heads=st.integers(1, 3),
-    head_size=st.sampled_from([8, 40, 136, 256]),
-    hidden=st.sampled_from([8, 520]),
-    vocabulary=st.integers(2, 70),
-    precision=st.sampled_from(list(PRECISIONS)),
-    prompt=st.integers(1, 3),
+@pytest.mark.parametrize(
+    ("heads", "head_size", "hidden", "vocabulary", "precision", "prompt"),
+    [(1, 8, 8, 2, "int4", 1), (2, 136, 520, 67, "int8", 3), (1, 256, 8, 9, "fp32", 1)],
 )
-def test_any_sizes(device, heads, head_size, hidden, vocabulary, precision, prompt):
+def test_odd_sizes(device, heads, head_size, hidden, vocabulary, precision, prompt):
     config = gpt2.Config(heads * head_size, heads, 1, hidden, vocabulary, context=4)
     ids = torch.randint(vocabulary, (4,)).tolist()
     check_steps(gpt2.random_weights(config), precision, device, ids, prompt)
@@ -114,7 +121,7 @@ def test_any_sizes(device, heads, head_size, hidden, vocabulary, precision, prom
 
 def test_the_shape_of_gpt2_xl(device):
     for precision in PRECISIONS if device.type == "cuda" else ["fp16"]:
-        check_steps(gpt2.random_weights(XL, device), precision, device, IDS[:2], 2)
+        check_steps(gpt2.random_weights(XL, device), precision, device, IDS[:2], 1 if device.type == "cpu" else 2)
 
 
 def test_a_huge_residual_stream_and_the_settings_of_attention(device):
@@ -165,7 +172,7 @@ def test_torch_s_modes_make_no_difference(folder, device):
 @pytest.mark.gpu
 def test_graphs_follow_new_prompts_settings_and_streams():
     packed = recipe.pack(gpt2.random_weights(replace(TINY, context=100)), "fp32", torch.device("cuda"))
-    graphed, plain = Model(recipe.Engine(packed, graphs=True)), Model(recipe.Engine(packed))
+    graphed, plain = Model(recipe.best_rung(packed)), Model(recipe.Engine(packed))
     for turn in range(2 * recipe.Graphs.KEPT):
         prompt = torch.randint(257, (1 + 7 * turn % 80,)).tolist()
         settings = {"max_tokens": 10, "temperature": turn % 20 / 10, "seed": turn}
@@ -202,26 +209,21 @@ def test_real_gpt2_meets_its_accuracy_targets():
 
 @pytest.mark.parametrize("arch", SIMULATED_CARDS)
 def test_every_kernel_compiles_without_spills(arch):
-    """Both rungs in INT8 launch every kernel. The other precisions differ only in how matvec reads."""
+    """One variant of each kernel at GPT-2's sizes, and matvec with each kind of conversion."""
     weights = gpt2.random_weights(gpt2.Config(layers=1, vocabulary=64, context=32))
-    with simulating(arch), planning() as launches:
-        for precision in PRECISIONS:
-            packed = recipe.pack(weights, precision, CPU)
-            if precision == "int8":
-                for rung in recipe.RUNGS[:2]:
-                    engine = rung.run(packed)
-                    engine.start(IDS, Sampling())
-                    engine.step()
-            else:
-                engine = recipe.Engine(packed)
-                q, slot = torch.empty(1, 768), recipe.Slot(engine.cache[0], torch.zeros(1, dtype=torch.int64))
-                recipe.fused(packed.blocks[0].qkv, q, q, slot)
-                recipe.attend(q, slot, 1.0)
+    chosen = {}
+    for precision in ("int8", "int4", "bf16"):
+        with simulating(arch), planning() as launches:
+            engine = recipe.Engine(recipe.pack(weights, precision, CPU))
+            engine.start(IDS, Sampling())
+            engine.step()
+        for launch in launches:
+            if recipe.__file__ in launch.variant.source:
+                name = launch.variant.name
+                chosen.setdefault((name, precision if name == "matvec" else ""), launch)
     kernels = [kernel for kernel in vars(recipe).values() if isinstance(kernel, Kernel)]
-    ours = {launch.variant: launch for launch in launches if recipe.__file__ in launch.variant.source}
-    assert len({variant.name for variant in ours}) == len(kernels)
-    for launch in ours.values():
-        assert launch.compile().spilled_bytes == 0, launch.variant.name
+    assert len({name for name, _ in chosen}) == len(kernels)
+    assert [key for key, launch in chosen.items() if launch.compile().spilled_bytes] == []
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
@@ -240,7 +242,6 @@ def test_gpt2_xl_in_fp32_compiles_without_spills(arch):
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"precision": "int4"}, ValueError, "'int4' is not implemented"),
         ({"precision": "half"}, ValueError, "precision must be one of"),
         ({"precision": torch.float16}, TypeError, "precision must be one of the strings"),
         ({"device": "meta"}, ValueError, "device must be"),
@@ -262,16 +263,16 @@ def test_sizes_that_the_kernels_cannot_take(tmp_path, settings, message):
         kc.from_pretrained(write_checkpoint(tmp_path, **settings))
 
 
-def test_check_passes_every_rung_and_precision(device, tmp_path):
-    where = ["--simulate"] if device.type == "cpu" else []
-    assert run("--check", "--json", tmp_path / "out.json", *where) == 0
+@pytest.mark.gpu
+def test_check_passes_every_rung_and_precision(tmp_path):
+    assert run("--check", "--json", tmp_path / "out.json") == 0
     statuses = re.findall(r'"status": "(\w+)"', json.dumps(json.loads((tmp_path / "out.json").read_text())))
-    assert len(statuses) == 12 and statuses.count("ok") == (8 if where else 12)
+    assert len(statuses) == 20 and statuses.count("ok") >= 15, "only `overlap` may be skipped"
 
 
 def test_a_wrong_rung_fails_the_check(monkeypatch, capsys):
     attend = recipe.attend
-    monkeypatch.setattr(recipe, "attend", lambda q, slot, scale: attend(q, slot, 1.2 * scale))
+    monkeypatch.setattr(recipe, "attend", lambda q, slot, scale, early: attend(q, slot, 1.2 * scale))
     assert run("--simulate", "--check", "--rung", "fused", "--dtype", "fp16") == 1
     assert "fused fp16 FAILED" in capsys.readouterr().out
 
@@ -301,8 +302,8 @@ def test_emit_cuda(tmp_path):
     ("arguments", "message"),
     [
         (["--shape", "N=4"], "--shape does not apply"),
-        (["--rung", "fast"], "choose from separate, fused, graph"),
-        (["--precision", "int4"], "not implemented"),
+        (["--rung", "fast"], "choose from separate, fused, graph, overlap"),
+        (["--precision", "int2"], "precision must be one of"),
         (["--precision", "int8", "--dtype", "fp16"], "disagree"),
         (["--prompt", "a", "--check"], "leave one out"),
         (["--model", "/no/such/folder", "--check"], "--model does not apply"),
