@@ -767,7 +767,7 @@ class Engine:
     def __init__(self, model: Packed, apply: Apply = fused, graphs: bool = False, early: bool = False) -> None:
         config, device = model.config, model.tokens.device
         self.model, self.device = model, device
-        self._apply, self._attend, self._early = apply, attend, early
+        self._apply, self.attend, self._early = apply, attend, early
         self.vocabulary, self.context = config.vocabulary, config.context
         self._graphs = graphs
         self._run = Graphs(device).run if graphs else lambda name, work: work()
@@ -835,16 +835,16 @@ class Engine:
         for i, block in enumerate(self.model.blocks):
             slot = Slot(self.cache[i], self._position)
             apply(block.qkv, x, q, slot, early=self._early and i > 0)
-            apply(block.projection, self._attend(q, slot, config.attention_scale(i), self._early), x)
+            apply(block.projection, self.attend(q, slot, config.attention_scale(i), self._early), x)
             apply(block.up, x, hidden)
             apply(block.down, hidden, x)
         apply(self.model.head, x, self.step_logits)
-        self._draw()
+        self.draw()
+        self._advance()
 
-    def _draw(self) -> None:
+    def draw(self) -> None:
         settings = {**self._sampling._asdict(), "seed": self._seed}
         load_recipe("09").sample(self.step_logits, **settings, offset=self._position, out=self._token)
-        self._advance()
 
     def _advance(self) -> None:
         model, width = self.model, self.model.config.width

@@ -32,22 +32,20 @@ Try       1. In `Mailbox::send`, return at once if blockIdx.x is 1. The others g
           2. In `multiply`, delete `turn ^= 1`, and run with --simulate: it names the race.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from kernel_cookbook.bench import Finding, Rung, Session, Study, Unsupported, main
-from kernel_cookbook.bench.ceilings import measure_ceilings
+from kernel_cookbook.bench import Rung, Study, Unsupported, main
 from kernel_cookbook.cards import card_of
 from kernel_cookbook.hopper import HOPPER, is_hopper
 from kernel_cookbook.inputs import ceil_div
-from kernel_cookbook.kernel import Kernel, Snippet, precompile
+from kernel_cookbook.kernel import Kernel, Snippet
 from kernel_cookbook.loader import load_recipe
 from kernel_cookbook.memory import empty
-from kernel_cookbook.models import demo, families, gpt2, trials
+from kernel_cookbook.models import families, gpt2
+from kernel_cookbook.models.breakdown import where_the_time_goes
 from kernel_cookbook.models.studies import ModelRecipe
-from kernel_cookbook.models.subject import load_subject
 
 import torch
 from torch import Tensor
@@ -852,7 +850,8 @@ class Engine(decode.Engine):  # type: ignore[name-defined]
         grid, block = self._defines["BLOCKS"], 32 * (self._defines["WARPS"] + 2)
         STEP(grid, block, arguments, shared=self._shared, cooperative=True, **self._defines)
         if not greedy:
-            self._draw()
+            self.draw()
+            self._advance()
 
 
 def best_engine(model: Any) -> Any:
@@ -861,64 +860,6 @@ def best_engine(model: Any) -> Any:
 
 
 from_pretrained = partial(decode.from_pretrained, build=best_engine)
-
-# ---- Where recipe 08's microseconds go ----------------------------------------------------------------------
-
-
-class Without(decode.Engine):  # type: ignore[name-defined]
-    """Recipe 08's step with one part left out. Its results mean nothing, but its time does."""
-
-    def __init__(self, model: Any, part: str, early: bool) -> None:
-        super().__init__(model, graphs=True, early=early)
-        self.cache.zero_()
-        self.step_logits.zero_()
-        left_out = matrices_of(model, part)
-        self._apply = lambda layer, *rest, **options: (
-            None if any(layer is other for other in left_out) else decode.fused(layer, *rest, **options)
-        )
-        if part == "attention":
-            self._attend = lambda q, *rest: q
-        if part == "sampling":
-            self._draw = self._advance
-
-
-def matrices_of(model: Any, part: str) -> list[Any]:
-    if part in decode.Block._fields:
-        return [getattr(block, part) for block in model.blocks]
-    return [model.head] if part == "head" else []
-
-
-def where_the_time_goes(session: Session) -> Iterator[Finding]:
-    if not demo.is_timed(session) or session.flags.rung:
-        return
-    subject = load_subject(session.flags.model, decode.check_sizes, FAMILY)
-    model = decode.pack(subject.weights, demo.main_precision(session.flags), session.device)
-    parts, count = ["qkv", "attention", "projection", "up", "down", "head", "sampling"], 32
-
-    def steps(engine: Without) -> None:
-        engine.place(0, subject.weights.config.context // 16)
-        for _ in range(count):
-            engine.step()
-
-    runs = [partial(steps, Without(model, part, early)) for early in (False, True) for part in ["", *parts]]
-    precompile(runs)
-    for run in runs:
-        run()
-    times = torch.tensor([timing.microseconds / count for timing in trials.race(runs)]).view(2, -1)
-    costs = torch.cat([times[:, :1] - times[:, 1:], times[:, :1]], 1).T.tolist()
-    sizes = [sum(layer.weight.nbytes for layer in matrices_of(model, part)) for part in parts]
-    bytes_a_microsecond = 1e3 * measure_ceilings(session.device).read_gb_s
-    rows: list[list[str | float]] = [
-        [part, *(f"{time:.1f}" for time in (size / bytes_a_microsecond, *cost))]
-        for part, size, cost in zip([*parts, "the whole step"], [*sizes, sum(sizes)], costs)
-    ]
-    note = (
-        "A part's time is what a step saves without it. The head is one large read, and runs at the speed of"
-        " memory. Each other part is a small kernel a layer, and costs about as much whatever it reads."
-    )
-    columns = ["part", "reading its weights", "in the graph rung", "in the overlap rung"]
-    yield Finding(f"Microseconds of a step of recipe 08: {subject.label}", columns, rows, note)
-
 
 # ---- The run: two of recipe 08's rungs, then ours -----------------------------------------------------------
 
@@ -935,7 +876,8 @@ RUNGS = [
     Rung("stream", "all shared memory for weights", Engine),
 ]
 STUDIES = ModelRecipe(RUNGS, decode.pack, decode.reference, decode.check_sizes, from_pretrained, FAMILY).recipe()
-RECIPE = replace(STUDIES, studies=[Study("where the time goes", where_the_time_goes), *STUDIES.studies])
+BREAKDOWN = Study("where the time goes", partial(where_the_time_goes, decode, FAMILY))
+RECIPE = replace(STUDIES, studies=[BREAKDOWN, *STUDIES.studies])
 
 if __name__ == "__main__":
     main(RECIPE)
