@@ -28,7 +28,7 @@ pytestmark = [pytest.mark.recipe("15"), pytest.mark.filterwarnings("error:stoppe
 recipe = load_recipe("15")
 PAGE = recipe.PAGE_SIZE
 SCHEDULERS = [rung.run for rung in recipe.RUNGS]
-LLAMA = llama.Config(width=48, heads=4, kv_heads=2, head_size=16, layers=2, hidden=72, vocabulary=203, context=40)
+LLAMA = llama.Config(width=48, heads=4, kv_heads=2, head_size=16, layers=2, hidden=80, vocabulary=203, context=40)
 
 
 def run(*arguments):
