@@ -102,14 +102,17 @@ class ServingRecipe:
         packed, rows = self.pack(weights, precision, session.device), []
         precompile([partial(self._launch_everything, CHECKED, precision, session.device, requests, load)])
 
-        def serve(rung: Rung) -> Report:
+        def serve(rung: Rung) -> None:
+            """On a GPU a second run replays every graph. Only that writes the guard bytes of its temporaries."""
             worker = self.worker(packed, load.limit, load.pages)
-            return rung.run(requests, load.limit, load.pages).serve(worker.launch)
+            for _ in range(1 if session.simulated else 2):
+                report = rung.run(requests, load.limit, load.pages).serve(worker.launch)
+                verify(report, requests, weights, trials.bound_for(precision))
 
         for rung in self._rungs(session):
             rows.append(Row(rung.name, rung.idea))
             try:
-                verify(run_guarded(serve, rung), requests, weights, trials.bound_for(precision))
+                run_guarded(serve, rung)
             except (Mismatch, CompileError, simulator.KernelFault) as fault:
                 rows[-1].status, rows[-1].reason = "failed", str(fault)
         case = f"a tiny random model, {precision}: each greedy token is the reference's, and no page is lost"
