@@ -34,7 +34,7 @@ Limits    All requests are there at the start, and are served in order. A prefix
           now and then in 16 bits. A step has the kernels of a prefill, and is slower than a decoder's own: two or
           three prompts gain little or nothing. Servers add priorities, keep freed prefixes, and swap pages out.
 Try       1. Run with --shape pages=512. The pool, not the batch limit, now decides how many requests run, and
-             some are preempted. No text changes.
+             some are preempted. Every answer is still complete, and passes its check.
           2. Set MAX_TILES to 1. Prompts trickle in, the seats cannot be kept full, and the steps multiply.
           3. In `SharedPrefixes._key`, leave out `before`. The check fails: equal tokens do not have equal keys
              and values, unless all that came before them is equal too.
@@ -619,6 +619,7 @@ class Server:
         return torch.cuda.mem_get_info(tokens.device)[0] // 2 // page_bytes
 
 
+# The reference is the plain forward pass on one request at a time: see common/models/serving_studies.py.
 RUNGS = [
     Rung("alone", "one request at a time", OneAtATime),
     Rung("static", "a whole batch runs until its last answer ends", StaticBatches),
