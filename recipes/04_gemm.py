@@ -373,11 +373,10 @@ FP32_TILES = [(256, 128, 8, 16, 8), (64, 128, 16, 8, 8), (32, 64, 32, 4, 4), (16
 
 def choose_tile(g: Gemm, tiles: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
     """Large tiles load less, but may leave SMs idle. Takes the one that gives the busiest SM the least work."""
-    sm_count = card_of(g.a.device).sm_count
 
     def work(tile: tuple[int, ...]) -> int:
         BM, BN, *_ = tile  # for each k: the multiply-adds, and the loads, which weigh about 64 times as much
-        return ceil_div(count_tiles(g, BM, BN), sm_count) * (BM * BN + 64 * (BM + BN))
+        return ceil_div(count_tiles(g, BM, BN), card_of(g.a.device).sm_count) * (BM * BN + 64 * (BM + BN))
 
     return min(tiles, key=work)
 
@@ -724,6 +723,7 @@ gemv(const T* __restrict__ a, const T* __restrict__ b, const T* bias, OUT* c, Pr
                 A[d][i] = chunk_or_zeros(a, p.lda, m + (BY_MMA ? 8 * i + row : i), p.M, k, p.K);
             }
         }
+#pragma unroll
         for (int d = 0; d < DEPTH; d++) {
             for (int j = 0; j < BN / 8; j++) {
                 multiply_add(sums[j], A[d], B[d][j]);

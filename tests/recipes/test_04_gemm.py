@@ -175,6 +175,17 @@ def test_the_largest_tile_fits_every_size_of_shared_memory(arch):
         recipe.linear(randn(4096, 8), randn(4096, 8))
     binary = launches[0].compile()  # raises if shared memory is short
     assert binary.spilled_bytes == 0 or arch not in ("sm_80", "sm_90")
+    assert ".local" not in binary.ptx
+
+
+@pytest.mark.parametrize("M", [1, 4, 8])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_few_rows_stay_in_registers(dtype, M):
+    """A loop left rolled sends the arrays that it indexes to local memory, which the compiler calls no spill."""
+    with simulating("sm_75"), planning() as launches:
+        recipe.linear(randn(M, 64, dtype=dtype), randn(64, 64, dtype=dtype))
+    assert launches[0].variant.name == "gemv"
+    assert ".local" not in launches[0].compile().ptx
 
 
 @pytest.mark.parametrize(
