@@ -39,6 +39,8 @@ def norm_linear(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, **pa
     norms = load_recipe("07")
     n, g = norms.checked_layer(x, weight, bias, eps, **parameters)
     fused = norms.fusion_that_pays(n, g)
+    if n.beta is None and _suits_hopper(g) and load_recipe("10").norm_pays(g):
+        fused = norms.hopper_fused
     out = fused(n, g) if fused else _gemm(g._replace(a=norms.normalise(n)))
     return out.view(*x.shape[:-1], len(weight))
 
@@ -52,9 +54,15 @@ def scaled_linear(
     return recipe.best_rung(a)(a).view(*x_q.shape[:-1], len(w_q))
 
 
-def _gemm(g: Any) -> Tensor:
+def _suits_hopper(g: Any) -> bool:
+    """Recipe 10 replaces recipe 04's tensor-core rung, and not those for fp32 or for a few rows."""
     portable = load_recipe("04")
-    rung = portable.best_rung(g)
-    if rung is portable.tensor_cores and is_hopper(g.a.device) and not load_recipe("10").why_not(g):
-        rung = load_recipe("10").fitted
-    return rung(g)
+    return (
+        is_hopper(g.a.device)
+        and portable.best_rung(g) is portable.tensor_cores
+        and not load_recipe("10").why_not(g)
+    )
+
+
+def _gemm(g: Any) -> Tensor:
+    return load_recipe("10").fitted(g) if _suits_hopper(g) else load_recipe("04").best_rung(g)(g)

@@ -15,8 +15,9 @@ Idea      Read a row once and keep it on chip. To fuse, let each block of the li
 
           WHERE FUSION PAYS. It saves a launch and 2 M K numbers of traffic, once; it repeats the norm in every
           block along N. For one row (or up to three, if W is small) the launch is much of the time, and the
-          repeats hide behind the wait for W: fusion wins. For many rows the norm is a small part beside the GEMM,
-          and the repeats hold up the tensor cores: the unfused pair wins, and the recipe's functions choose it.
+          repeats hide behind the wait for W: fusion wins. For many rows the repeats hold up the tensor cores, and
+          the unfused pair wins. The exception is RMSNorm with wgmma, which multiplies in the background while
+          the threads normalise: that wins unless the GEMM is long. The public functions choose accordingly.
 Paper     [1] Ba, Kiros, Hinton 2016, Layer Normalization                  https://arxiv.org/abs/1607.06450
           [2] Zhang, Sennrich 2019, Root Mean Square Layer Normalization   https://arxiv.org/abs/1910.07467
           [3] Chan, Golub, LeVeque 1983, Algorithms for Computing the Sample Variance: Analysis and
@@ -230,7 +231,6 @@ extern "C" __global__ void __launch_bounds__(1024)
 on_chip(const T* __restrict__ x, const T* __restrict__ gamma, const T* __restrict__ beta, T* y, i64 stride,
         int K, float eps) {
     let_later_kernels_start();  // for rung 6, whose GEMM sets itself up meanwhile
-    wait_for_earlier_kernels();
     RowInRegisters row(x + blockIdx.x * stride, K);
     Statistics s = measure(row, K, eps);
 #pragma unroll
@@ -260,14 +260,14 @@ def warps_to_hold(x: Tensor, vectors: int) -> int:
 ON_CHIP_BYTES = 1024 * 4 * 16  # the largest block, at four vectors a thread
 
 
-def on_chip(n: Norm, early: bool = False) -> Tensor:
+def on_chip(n: Norm) -> Tensor:
     if reason := why_not_in_registers(n.x, ON_CHIP_BYTES):
         raise Unsupported(reason)
     M, K = n.x.shape
     y = empty((M, K), n.x.dtype, n.x.device)
     vectors = 2 if warps_to_hold(n.x, 2) <= 32 else 4
     arguments = (n.x, n.gamma, n.beta, y, n.x.stride(0), K, n.eps)
-    ON_CHIP(M, 32 * warps_to_hold(n.x, vectors), arguments, early=early, VECTORS=vectors, **n.defines)
+    ON_CHIP(M, 32 * warps_to_hold(n.x, vectors), arguments, VECTORS=vectors, **n.defines)
     return y
 
 

@@ -511,9 +511,10 @@ __device__ void load_normed(u32 (&A)[4], float (&squares)[4], Ring& ring, int sl
     wgmma_settle(A);
 }
 
-// A slab's steps go in groups, so that one group's A is prepared while the group before it runs.
+// A slab goes in two groups of steps, so that one group's A is prepared while the group before it runs.
 __device__ void multiply_normed_tile(float (&sums)[BN / 2], Ring& ring, Cursor& cursor, int consumer, float eps,
                                      const Problem& p) {
+    constexpr int GROUP = STEPS / 2;
     float squares[4] = {};  // this lane's share, by block of A: even blocks lie in its upper row
     int previous = 0;
     for (int k = 0; k < p.K; k += BK) {
@@ -531,7 +532,7 @@ __device__ void multiply_normed_tile(float (&sums)[BN / 2], Ring& ring, Cursor& 
                 wgmma<T, !TRANSPOSED>(sums, A[i], b_descriptor(ring.slots[cursor.slot], first + i));
             }
             wgmma_commit();
-            wgmma_wait<GROUP < STEPS>();
+            wgmma_wait<1>();
             if (first == 0 && k > 0) {
                 release(ring, previous);
             }
@@ -629,14 +630,21 @@ def launch_ring(
 
 
 def specialised(g: Gemm, tile: Tile, staged: bool = True, persistent: bool = True, early: bool = False) -> Tensor:
-    return launch_ring(SPECIALISED, g, tile, (g.bias, None, 0.0), staged, persistent, early, NORMED=False, GROUP=2)
+    return launch_ring(SPECIALISED, g, tile, (g.bias, None, 0.0), staged, persistent, early, NORMED=False)
 
 
 # ---- Rung 6: a tile to fit the problem ----------------------------------------------------------------------
 # The largest tile reuses the most, but a small C has too few of them for the SMs. Estimate the time of each tile,
 # and take the best. In a kernel this short, setting up counts too: launched early, it overlaps the one before.
 
-TILES = [Tile(128, 256, 1), Tile(128, 256, 2), Tile(128, 128, 2), Tile(64, 128, 1), Tile(128, 64, 1), Tile(64, 64, 1)]
+TILES = [
+    Tile(128, 256, 1),
+    Tile(128, 256, 2),
+    Tile(128, 128, 2),
+    Tile(64, 128, 1),
+    Tile(128, 64, 1),
+    Tile(64, 64, 1),
+]
 
 
 def choose_tile(g: Gemm, tiles: Sequence[Tile] = TILES) -> Tile:
@@ -667,12 +675,20 @@ def fitted(g: Gemm) -> Tensor:
     return specialised(g, choose_tile(g), early=True)
 
 
-def rms_normed(g: Gemm, gamma: Tensor, eps: float, tile: Tile | None = None, GROUP: int = 2) -> Tensor:
+def norm_pays(g: Gemm) -> bool:
+    """Fusing RMSNorm slows each slab and saves one kernel. It pays over few slabs, or where B is the wait."""
+    (M, N, K), (BM, BN, _) = g.sizes, choose_tile(g)
+    waves = ceil_div(ceil_div(M, BM) * ceil_div(N, BN), card_of(g.a.device).sm_count)
+    few_slabs = waves * ceil_div(K * g.a.element_size(), ROW_BYTES) <= 40
+    return g.a.dtype == torch.bfloat16 and (few_slabs or (M <= BM and g.b.nbytes > L2_BYTES))
+
+
+def rms_normed(g: Gemm, gamma: Tensor, eps: float, tile: Tile | None = None) -> Tensor:
     """RMSNorm(a) B + bias. gamma is dense, and starts on a 16-byte boundary."""
     if reason := why_not(g) or (g.a.dtype != torch.bfloat16 and "needs bf16"):
         raise Unsupported(reason)
     gains = TensorMap(gamma[None], (1, ROW_BYTES // gamma.element_size()))
-    return launch_ring(SPECIALISED, g, tile or choose_tile(g), (g.bias, gains, eps), NORMED=True, GROUP=GROUP)
+    return launch_ring(SPECIALISED, g, tile or choose_tile(g), (g.bias, gains, eps), NORMED=True)
 
 
 # ---- Peers, cases, and the run ------------------------------------------------------------------------------

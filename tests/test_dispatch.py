@@ -60,6 +60,20 @@ def test_the_rest_goes_to_the_portable_rungs(name):
     assert not uses_wgmma(NOT_FOR_HOPPER[name])
 
 
+@pytest.mark.parametrize(
+    ("M", "K", "N", "dtype", "kernels"),
+    [
+        (4096, 768, 3072, torch.bfloat16, 1),
+        (512, 4096, 4096, torch.bfloat16, 2),
+        (4096, 768, 3072, torch.float16, 2),
+    ],
+)
+def test_rms_norm_is_fused_into_the_hopper_gemm_where_that_pays(M, K, N, dtype, kernels):
+    with planning() as launches:
+        kc.rms_norm_linear(*(blank(*shape, dtype=dtype) for shape in [(M, K), (K,), (N, K)]))
+    assert len(launches) == kernels
+
+
 @given(dtype=floats, M=st.integers(0, 80), N=st.integers(1, 80), K=st.sampled_from([0, 8, 19, 72]), view=views)
 def test_products_of_any_shape_stride_and_dtype(device, dtype, M, N, K, view):
     x, weight, bias = (torch.randn(shape, device=device).to(dtype) for shape in [(M, K), (N, K), (N,)])

@@ -27,6 +27,7 @@ def sanitize(recipes: Sequence[Path], out: Path) -> int:
     if program is None:
         raise ValueError("compute-sanitizer is not on the PATH; it comes with NVIDIA's CUDA toolkit")
     options = ["--error-exitcode", "1", "--report-api-errors", "no", "--kernel-name-exclude", LIBRARY_KERNELS]
+    options += ["--show-backtrace", "device", "--target-processes", "application-only"]
     jobs = [
         Job(
             f"{path.stem} {tool}",

@@ -63,12 +63,13 @@ def test_any_shape_stride_and_dtype(hopper, dtype, M, N, K, transposed, bias, fp
     compare(run_guarded(recipe.fitted, g), recipe.reference(g))
 
 
-@pytest.mark.parametrize("size", [1.0, 1e12])
-def test_rms_norm_inside_the_gemm(two_sms, size):
-    g = problem(two_sms, 150, 136, 200, transposed=True, bias=True)
+@pytest.mark.parametrize(("size", "K"), [(1.0, 584), (1e12, 67)])
+def test_rms_norm_inside_the_gemm(two_sms, size, K):
+    g = problem(two_sms, 150, 136, 584, transposed=True, bias=True)
+    g = g._replace(a=g.a[:, :K], b=g.b[:, :K])
     g.a.mul_(size * (0.1 + torch.rand(150, 1, device=two_sms)))
     g.a[3] = 0
-    gamma = torch.randn(200).to(g.a)
+    gamma = torch.randn(K).to(g.a)
     x = g.a.double()
     normed = x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * gamma
     compare(run_guarded(recipe.rms_normed, g, gamma, 1e-6), recipe.reference(g._replace(a=normed)))
