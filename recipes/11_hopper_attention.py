@@ -18,15 +18,13 @@ Idea      Recipe 01's running softmax, on recipe 10's ring. The softmax of one t
 
 Paper     [1] Shah, Bikshandi, Zhang, Thakkar, Ramani, Dao 2024, FlashAttention-3, sections 3.1 and 3.2,
               Algorithms 1 and 2   https://arxiv.org/abs/2407.08608
+          [2] FlashAttention-4, whose conditional rescaling is rung 5   https://github.com/Dao-AILab/flash-attention
 
               symbol          variable            memory
               Q_i, K_j, V_j   shared.Q, .K, .V    shared memory, two slots for each; Q_i also registers at d = 128
               S_next, P_cur   S, P                the consumers' registers: S in fp32, P in 16 bits
               m, l, O_i       m, l, O             the consumers' registers
-
-          [2] Zadouri et al., FlashAttention-4, whose conditional rescaling is our rung 5
-              https://github.com/Dao-AILab/flash-attention
-Borrows   Recipe 01's benchmark inputs and peers, and its best rung as a yardstick.
+Borrows   From recipe 01: the arguments and their checks, the benchmark's inputs and peers, and a yardstick.
 Limits    Compute capability 9.0, forward only, d a multiple of 8 up to 128, rows on 16-byte boundaries, a positive
           scale: kc.flash_attention sends the rest to recipe 01. The keys are never split between blocks, so a few
           queries leave most SMs idle (see recipe 02). Jobs are dealt out by shape, whatever kv_end makes of their
@@ -40,7 +38,7 @@ Try       1. In `Job::has_padding`, return false, and run with --check: the NaNs
 
 import math
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Unsupported, close_to, main
 from kernel_cookbook.cards import card_of
@@ -59,18 +57,8 @@ STRIP, Br, Bc = 16, 64, 128  # queries of a warp, queries of a warpgroup, keys o
 WARPGROUP_SIZE = 128
 BARRIER_BYTES = 1024  # what follows the tiles in shared memory
 
-
-class Attention(NamedTuple):
-    """The arguments of every rung, as in recipe 01. If `lse` is given, it receives each query's log-sum-exp."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    causal: bool
-    scale: float
-    kv_start: Tensor | None = None
-    kv_end: Tensor | None = None
-    lse: Tensor | None = None
+portable = load_recipe("01")
+Attention = Any  # recipe 01's tuple: q, k, v, causal, scale, kv_start, kv_end, and an `lse` to fill if not None
 
 
 # ---- Reference: the formula in float64, a head at a time ----------------------------------------------------
@@ -168,7 +156,8 @@ __device__ u64 step_at(u64 tile, int column) {
     return wgmma_advance(tile, column / PANEL * ROWS * ROW_BYTES + column % PANEL * sizeof(T));
 }
 
-// A warpgroup's queries. In registers, they spare each tile of keys a read of shared memory.
+// A warpgroup's queries. In registers, they spare each tile of keys a read of shared memory. (Not in rung 1: there
+// the assembler gives P the same registers, as if Q were needed only once.)
 struct Queries {
     u32 fragments[D / STEP][4];
     u64 descriptor;
@@ -210,12 +199,11 @@ __device__ void start_values(Outputs& O, const Weights& P, const Tile<Bc>* V, u3
 
 __device__ void round_weights(Weights& P, const Scores& S) {
 #pragma unroll
-    for (int x = 0; x < Bc / 2; x += 2) {
-        P[x / 8][x / 2 % 4] = pack2<T>(S[x], S[x + 1]);
-    }
-#pragma unroll
-    for (auto& fragment : P) {
-        wgmma_settle(fragment);
+    for (int x = 0; x < Bc / 2; x += 8) {
+        for (int block = 0; block < 4; block++) {
+            P[x / 8][block] = pack2<T>(S[x + 2 * block], S[x + 2 * block + 1]);
+        }
+        wgmma_settle(P[x / 8]);
     }
 }
 """,
@@ -352,12 +340,11 @@ struct Softmax {
     }
 };
 
-// All that it takes to store a strip of O once its last product is done.
+// All that it takes to store a strip of O once its last product is done. Making it writes the log-sum-exp.
 struct Ending {
     int b, h, i;
     float inverse[2];  // 1 / l, or 0 for a row that saw no key
 
-    // Also writes the log-sum-exp.
     __device__ Ending(const Softmax& softmax, const Job& job, int strip, float* lse, const Problem& p)
         : b(job.b), h(job.h), i(job.i + strip) {
 #pragma unroll
@@ -824,29 +811,31 @@ class Schedule(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def fitted_schedule(heads: int, Nq: int, causal: bool, D: int, sms: int) -> Schedule:
+def fitted_schedule(heads: int, Nq: int, triangle: bool, D: int, sms: int) -> Schedule:
     def time(consumers: int) -> float:
-        jobs = heads * ceil_div(Nq, consumers * Br)
-        rounds = max(1, jobs / sms / 2) if causal else ceil_div(jobs, sms)
-        return rounds * (consumers + 3)
+        tiles = ceil_div(Nq, consumers * Br)
+        mean_length = (tiles + 1) / (2 * tiles) if triangle else 1  # of a job, against the longest
+        pace = consumers + 1.25  # they overlap: two take far less than twice as long as one
+        return max(1, ceil_div(heads * tiles, sms) * mean_length) * pace
 
     consumers = min(range(1, MAX_CONSUMERS[D] + 1), key=time)
     tiles = ceil_div(Nq, consumers * Br)
     jobs = heads * tiles
-    sorted_jobs = causal and (tiles > 8 or jobs < 8 * sms)
-    return Schedule(consumers, tiles, ceil_div(heads, max(1, jobs // (4 * sms))) if sorted_jobs else 1, jobs)
+    # Short heads are limited by memory, and do best with all their jobs side by side. Else a section is 4 rounds.
+    short = tiles <= 8 and (jobs >= 8 * sms or 2 * sms % tiles == 0)
+    section = ceil_div(heads, max(1, jobs // (4 * sms))) if triangle and not short else 1
+    return Schedule(consumers, tiles, section, jobs)
 
 
 def flash_3(
     a: Attention, ping_pong: bool = True, overlapped: bool = True, lazy: bool = True, persistent: bool = True
 ) -> Tensor:
-    """The best rung, unless an idea is turned off."""
     out, D, arguments = prepare(a)
     (B, Hq, Nq, _), most, sms = a.q.shape, MAX_CONSUMERS[D], card_of(a.q.device).sm_count
-    tiles = ceil_div(Nq, most * Br)
-    schedule = (
-        fitted_schedule(B * Hq, Nq, a.causal, D, sms) if persistent else Schedule(most, tiles, 1, B * Hq * tiles)
-    )
+    if persistent:
+        schedule = fitted_schedule(B * Hq, Nq, a.causal and a.k.shape[2] < 2 * Nq, D, sms)
+    else:
+        schedule = Schedule(most, ceil_div(Nq, most * Br), 1, B * Hq * ceil_div(Nq, most * Br))
     SPECIALISED(
         min(schedule.jobs, sms) if persistent else schedule.jobs,
         (1 + schedule.consumers) * WARPGROUP_SIZE,
@@ -866,19 +855,20 @@ def flash_3(
 
 
 def pays(a: Attention) -> bool:
-    """Whether kc.flash_attention should prefer `flash_3` to recipe 01."""
-    return why_not(a) is None
+    """Whether to prefer `flash_3` to recipe 01, which keeps what it can do in one wave and with half a tile."""
+    B, Hq, Nq, _ = a.q.shape
+    tiny = a.k.shape[2] <= Bc // 2 and B * Hq * ceil_div(Nq, 2 * Br) <= 2 * card_of(a.q.device).sm_count
+    return not tiny and why_not(a) is None
 
 
 # ---- Peers, cases, and the run ------------------------------------------------------------------------------
 
-PORTABLE = load_recipe("01")
 one_job = partial(flash_3, persistent=False)
 LADDER = Ladder(
     name="attention",
-    inputs=PORTABLE.inputs,
+    inputs=portable.inputs,
     verifier=close_to(reference),
-    work=PORTABLE.work,
+    work=portable.work,
     rungs=[
         Rung("wgmma", "TMA and wgmma, one thing at a time", in_order),
         Rung(
@@ -890,8 +880,8 @@ LADDER = Ladder(
         Rung("persistent", "a block an SM, many jobs", flash_3),
     ],
     peers=[
-        Peer("recipe 01", lambda a: partial(PORTABLE.best_rung(a), a), same_result=False),
-        *PORTABLE.LADDER.peers,
+        Peer("recipe 01", lambda a: partial(portable.best_rung(a), a), same_result=False),
+        *portable.LADDER.peers,
     ],
     checks=[
         Case(torch.float16, B=1, H=1, N=200, d=40, causal=True, Nk=170),
@@ -901,11 +891,7 @@ LADDER = Ladder(
     timed=[
         Case(torch.bfloat16, B=2, H=16, N=2048, d=d, causal=causal) for d, causal in ((64, False), (128, True))
     ],
-    full=[
-        Case(torch.bfloat16, B=B, H=H, N=N, d=d, causal=causal)
-        for B, H, N, d in ((4, 16, 4096, 128), (4, 32, 4096, 64), (32, 16, 512, 128))
-        for causal in (False, True)
-    ],
+    full=portable.LADDER.full,
 )
 RECIPE = Recipe([LADDER])
 

@@ -17,14 +17,14 @@ from hypothesis import given
 from support import as_view, captured, require_gpu_memory
 
 pytestmark = pytest.mark.recipe("11")
-recipe = load_recipe("11")
+recipe, portable = load_recipe("11"), load_recipe("01")
 every_rung = pytest.mark.parametrize("rung", recipe.LADDER.rungs, ids=lambda rung: rung.name)
 both_widths = pytest.mark.parametrize("d", [64, 128])
 
 
 def attention(device, dtype=torch.float16, B=1, H=1, Nq=33, Nk=33, d=64, Hkv=None, causal=False):
     shapes = [(B, H, Nq, d), *[(B, Hkv or H, Nk, d)] * 2]
-    return recipe.Attention(*(torch.randn(shape).to(device, dtype) for shape in shapes), causal, d**-0.5)
+    return portable.Attention(*(torch.randn(shape).to(device, dtype) for shape in shapes), causal, d**-0.5)
 
 
 def check(a, run=recipe.flash_3):
@@ -51,18 +51,10 @@ def two_sms(monkeypatch):
     monkeypatch.setattr(recipe, "card_of", lambda device: dataclasses.replace(card_of(device), sm_count=2))
 
 
-def kernel_chosen(a):
-    with planning() as launches:
-        kc.flash_attention(a.q, a.k, a.v, causal=a.causal)
-    return [launch.variant.name for launch in launches]
-
-
-def test_arguments_and_reference_are_those_of_recipe_01():
-    portable = load_recipe("01")
-    assert recipe.Attention._fields == portable.Attention._fields
+def test_the_reference_agrees_with_recipe_01():
     a = attention("cpu", B=2, H=4, Hkv=2, Nq=5, Nk=9, causal=True)
     a = a._replace(kv_start=torch.tensor([-1, 6]), kv_end=torch.tensor([7, 99]))
-    assert torch.equal(recipe.reference(a), portable.reference(portable.Attention(*a)))
+    assert torch.equal(recipe.reference(a), portable.reference(a))
 
 
 def test_sizes_off_the_tile(hopper):
@@ -92,7 +84,7 @@ lengths = st.integers(1, 400) | st.sampled_from([63, 64, 65, 127, 128, 129, 191,
 )
 def test_any_shape_layout_and_dtype(hopper, dtype, view, B, Hkv, group, Nq, Nk, d, causal):
     a = attention(hopper, dtype, B, Hkv * group, Nq, Nk, d, Hkv, causal)
-    check(recipe.Attention(*(as_view(x, view) for x in a[:3]), *a[3:]))
+    check(portable.Attention(*(as_view(x, view) for x in a[:3]), *a[3:]))
 
 
 @both_widths
@@ -120,6 +112,23 @@ def test_a_small_problem_is_spread_over_more_blocks():
     assert recipe.fitted_schedule(128, 4096, True, 64, 132).consumers == 3
 
 
+@pytest.mark.parametrize(
+    ("sizes", "kernel"),
+    [
+        ({"H": 12, "Nq": 16, "Nk": 16}, "flash_mma"),
+        ({"H": 12, "Nq": 512, "Nk": 512}, "specialised"),
+        ({"H": 12, "Nq": 1, "Nk": 512}, "specialised"),
+        ({"B": 64, "H": 12, "Nq": 16, "Nk": 16}, "specialised"),
+        ({"Nq": 512, "Nk": 512, "d": 256}, "flash_2"),
+    ],
+)
+def test_the_public_function_comes_here_where_it_pays(sizes, kernel):
+    a = attention("cpu", causal=True, **sizes)
+    with planning() as launches:
+        kc.flash_attention(a.q, a.k, a.v, causal=True)
+    assert [launch.variant.name for launch in launches] == [kernel]
+
+
 def test_the_public_function_reads_packed_inputs_where_they_lie(hopper, monkeypatch):
     packed = torch.randn(2, 140, 3, 2, 64).to(hopper, torch.float16)
     mapped, make_map = [], recipe.TensorMap
@@ -127,7 +136,7 @@ def test_the_public_function_reads_packed_inputs_where_they_lie(hopper, monkeypa
     q, k, v = packed.permute(2, 0, 3, 1, 4)
     out, lse = kc.flash_attention(q, k, v, return_lse=True)
     assert mapped[:3] == [q.data_ptr(), k.data_ptr(), v.data_ptr()]
-    compare(out, recipe.reference(recipe.Attention(q, k, v, False, 0.125)))
+    compare(out, recipe.reference(portable.Attention(q, k, v, False, 0.125)))
     compare(lse, (q.double() @ k.double().mT / 8).logsumexp(-1))
 
 
@@ -183,8 +192,8 @@ def test_any_positive_scale(hopper, scale):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (lambda a: attention("cpu", torch.float32), "16-bit"),
-        (lambda a: attention("cpu", d=136), "up to 128"),
+        (lambda a: attention("cpu", torch.float32, Nk=99), "16-bit"),
+        (lambda a: attention("cpu", Nk=99, d=136), "up to 128"),
         (lambda a: attention("cpu", Nq=1, Nk=1, d=12), "multiple of 8"),
         (lambda a: attention("cpu", B=0), "at least one"),
         (lambda a: attention("cpu", Nq=0), "at least one"),
@@ -197,8 +206,8 @@ def test_any_positive_scale(hopper, scale):
     ],
 )
 def test_says_why_it_cannot_take_an_input(change, reason):
-    a = attention("cpu")
-    assert recipe.why_not(a) is None
+    a = attention("cpu", Nk=99)
+    assert recipe.pays(a)
     assert reason in recipe.why_not(change(a))
     assert not recipe.pays(change(a))
     with pytest.raises(Unsupported, match=reason):
@@ -305,5 +314,5 @@ def test_more_sequences_or_heads_than_a_grid_has_rows(h100, B, H):
 def test_past_two_to_the_31_elements(h100):
     require_gpu_memory(12)
     x = torch.randn(2**18 + 1, 1, 64, 128, dtype=torch.float16, device=h100)
-    out = recipe.flash_3(recipe.Attention(x, x, x, False, 0.01))
-    compare(out[-2:], recipe.reference(recipe.Attention(x[-2:], x[-2:], x[-2:], False, 0.01)))
+    out = recipe.flash_3(portable.Attention(x, x, x, False, 0.01))
+    compare(out[-2:], recipe.reference(portable.Attention(x[-2:], x[-2:], x[-2:], False, 0.01)))
