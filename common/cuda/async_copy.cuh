@@ -27,6 +27,18 @@ __device__ inline void cp_async(void* to_shared, const void* from_global, bool v
 #endif
 }
 
+// The same for 4 bytes, both addresses multiples of 4.
+__device__ inline void cp_async_word(void* to_shared, const void* from_global, bool valid = true) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+                 :
+                 : "r"(shared_address(to_shared)), "l"(from_global), "r"(valid ? 4 : 0)
+                 : "memory");
+#else
+    *static_cast<u32*>(to_shared) = valid ? *static_cast<const u32*>(from_global) : 0;
+#endif
+}
+
 __device__ inline void cp_async_commit() {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.commit_group;" ::: "memory");
