@@ -28,11 +28,12 @@ Paper     [1] NVIDIA, PTX ISA: wgmma, cp.async.bulk.tensor, mbarrier
 Limits    Compute capability 9.0 only: later cards dropped wgmma. The rows of A and B must start on 16-byte
           boundaries; kc.matmul and kc.linear send the rest, and a few rows, to recipe 04. K is never split between
           blocks. cuBLAS also has tiles for every size, and lets the consumers take turns on separate tiles.
-Try       1. In `Cursor::advance`, delete the line that flips the parity, and run with --simulate: it reports the
-             fault at the first slot that is used a second time.
-          2. In `multiply_tile`, release the slot at `cursor` in place of the one before. A GPU is then wrong only
-             now and then; --simulate says that a copy overwrites what a wgmma may still be reading.
-          3. Compare rungs 4 and 5 with --simulate: sharing B saves a third of the bytes read.
+Try       1. In `Cursor::advance`, delete the line that flips the parity, and run with --simulate. A GPU may hang;
+             the simulator reports the deadlock, with the barrier and the phase that never ends.
+          2. In `multiply_tile`, change wgmma_wait<1> to <2>, so that a slot is released too soon. A GPU is wrong
+             only now and then; --simulate says that a copy overwrites what a wgmma may still be reading.
+          3. Compare rungs 4 and 5 with --simulate: sharing B saves a third of the bytes read. Rung 6 reads the
+             most, because on so small a C it trades reuse for more blocks.
 """
 
 import math
