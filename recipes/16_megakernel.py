@@ -19,9 +19,9 @@ Paper     Spector et al. 2025, Look Ma, No Bubbles! Designing a Low-Latency Mega
           its own signal, as in the low-latency protocol of NCCL (https://github.com/NVIDIA/nccl).
 
               symbol   what                                    memory
-              W        a block's rows of a matrix              global, then the ring in shared memory, then registers
+              W        a block's rows of a matrix              global, a ring in shared memory, registers
               mail     the outputs of a link, in fp32          global; in practice L2
-              x        a block's part of the residual stream   shared
+              x        a block's part of the residual stream   the finisher's registers
 
 Borrows   From 08: loading, prefill, and the device functions Span, gelu and warp_sum_rows. From 09: every draw
           but the greedy one, in kernels that follow this one.
@@ -29,21 +29,25 @@ Limits    Compute capability 9.0, for TMA. One sequence; fp32, fp16, bf16 or INT
           larger models spend their time reading weights, and have little to gain. Attention has a block a head.
           The kernel needs the whole GPU to itself while it runs.
 Try       1. In `Mailbox::send`, return at once if blockIdx.x is 1. The others give up waiting, and say why.
-          2. In `multiply`, delete `turn ^= 1`, and run with --simulate: it names the race.
+          2. Delete both `turn ^= 1`, and run with --simulate: it names the race.
+          3. Set IN_FLIGHT to 2, and memory falls behind the chain. Set it to 6, and the mail is slower.
 """
 
+from collections.abc import Iterator
+from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from kernel_cookbook.bench import Rung, Study, Unsupported, main
+from kernel_cookbook.bench import Rung, Session, Study, Table, Unsupported, main
 from kernel_cookbook.cards import card_of
 from kernel_cookbook.hopper import HOPPER, is_hopper
 from kernel_cookbook.inputs import ceil_div
 from kernel_cookbook.kernel import Kernel, Snippet
 from kernel_cookbook.loader import load_recipe
 from kernel_cookbook.memory import empty
-from kernel_cookbook.models import families, gpt2
+from kernel_cookbook.models import demo, families, gpt2
 from kernel_cookbook.models.breakdown import where_the_time_goes
 from kernel_cookbook.models.studies import ModelRecipe
 
@@ -55,9 +59,8 @@ decode = load_recipe("08")
 MAX_WIDTH = 4096
 MOST_PASSES = 6  # slots of the ring that the workers take at once
 MAX_SLOTS = 64  # of the ring
-LEAST_SHARE = 16 * 1024  # weights of an MLP matrix that are worth a block
-BYTES_IN_FLIGHT = 18 * 1024  # for each SM
-PATIENCE = {"cuda": 1 << 22, "cpu": 1 << 12}  # reads of one value before a thread gives up: a few seconds
+LEAST_SHARE = 64 * 1024  # weights that are worth a block
+PATIENCE = {"cuda": 1 << 22, "cpu": 1 << 12}  # reads of one value before a thread gives up: a second or two
 
 # ---- Loading: all the matrices in one tensor, in the order in which they are used ---------------------------
 
@@ -84,6 +87,7 @@ def lay_out(model: Any) -> Stream:
 
 
 def constants_of(layer: Any) -> Tensor:
+    """The `Constants` of each row, padded to 16 bytes."""
     columns = empty((4, len(layer.weight)), torch.float32, layer.weight.device).zero_()
     scale, bias, of_gamma, _ = columns
     scale[:] = 1.0 if layer.scale is None else layer.scale
@@ -117,7 +121,7 @@ __device__ void sync_workers_and_finisher() {
 }
 
 // As warp_id, but the compiler knows that a whole warp branches alike on it. Where it cannot tell, it prepares
-// each shuffle for a warp that has come apart, and that makes them slow. All loops below end on a vote likewise.
+// each shuffle for a warp that has come apart, and that makes them slow. For the same reason, waits end on a vote.
 __device__ int uniform_warp_id() {
     return __shfl_sync(ALL_LANES, warp_id(), 0);
 }
@@ -139,7 +143,8 @@ struct Share {
     static constexpr int MOST_ROWS = ceil_div(N, BLOCKS);
     static constexpr int WARPS_A_ROW = ceil_div(K, SPAN * WARP_SIZE);
     static constexpr int ROWS_A_PASS = WARPS / WARPS_A_ROW;
-    static constexpr int PASSES = least(least(MOST_PASSES, WARP_SIZE / ROWS_A_PASS), ceil_div(MOST_ROWS, ROWS_A_PASS));
+    static constexpr int FIT = least(MOST_PASSES, WARP_SIZE / ROWS_A_PASS);  // the finisher has a lane a row
+    static constexpr int PASSES = least(FIT, ceil_div(MOST_ROWS, ROWS_A_PASS));
     static constexpr int TILE = PASSES * ROWS_A_PASS;  // rows that are multiplied at once
 
     int first = blockIdx.x * N / BLOCKS;
@@ -315,10 +320,12 @@ struct Cursor {
     }
 };
 
+constexpr int IN_FLIGHT = 3;       // slots
+constexpr int HEAD_IN_FLIGHT = 6;  // once a whole ring of one matrix is fetched, no mail is left to hold up
+
 struct Fetcher {
     Ring& ring;
     const W* matrix;
-    const char* ahead;
     Cursor next = {0, 0};
 
     template <class S>
@@ -328,13 +335,10 @@ struct Fetcher {
             Cursor oldest = next.plus(SLOTS - (row < SLOTS * S::ROWS_A_PASS ? IN_FLIGHT : HEAD_IN_FLIGHT));
             ring.filled[oldest.slot].wait(oldest.parity ^ 1);  // both a lap back, so in the first lap they pass
             ring.emptied[next.slot].wait(next.parity ^ 1);
+            const W* from = matrix + i64(share.first + row) * S::K;
             int bytes = min(S::ROWS_A_PASS, share.rows - row) * S::K * sizeof(W);
             ring.filled[next.slot].arrive_expecting(bytes);
-            tma_stream(ring.slots[next.slot], matrix + i64(share.first + row) * S::K, bytes, ring.filled[next.slot]);
-            if (PREFETCH && S::N != VOCABULARY) {
-                asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(ahead), "r"(PREFETCH));
-                ahead += PREFETCH;
-            }
+            tma_stream(ring.slots[next.slot], from, bytes, ring.filled[next.slot]);
             next = next.plus(1);
         }
         matrix += i64(S::N) * S::K;
@@ -368,7 +372,6 @@ struct Worker {
     const float* gamma;  // of the next norm
     Cursor next = {0, 0};
     int turn = 0;
-    //TRACER
 
     // This worker's spans of the tile that starts at `row`.
     template <class S>
@@ -389,7 +392,7 @@ struct Worker {
             for (int i = 0; i < SPAN; i++) {
                 w[pass][i] = spans[pass][i];
             }
-            if (SETTLE) wgmma_settle(w[pass]);  // converted now, not when they are used
+            wgmma_settle(w[pass]);  // converted now, not when they are used
         }
         next = next.plus(share.slots(row));
     }
@@ -434,7 +437,6 @@ struct Worker {
         do {
             float w[S::PASSES][SPAN];
             take(w, share, row);
-            //TRACE
             if (row == 0) {
                 receive(x, share, mail);
                 for (int i = 0; S::NORM && i < SPAN; i++) {
@@ -443,7 +445,6 @@ struct Worker {
                     x[i] *= gain[i];
                 }
             }
-            //TRACE
             float sum[power_of_two_from(S::PASSES + 2 * S::NORM)] = {};
 #pragma unroll
             for (int pass = 0; pass < S::PASSES; pass++) {
@@ -461,7 +462,6 @@ struct Worker {
             }
             turn ^= 1;
             sync_workers_and_finisher();  // every warp's sums are there, and every warp is done with the slots
-            //TRACE
             row += S::TILE;
         } while (S::MOST_ROWS > S::TILE && row < share.rows);
     }
@@ -486,7 +486,7 @@ struct Finisher {
     Cursor next = {0, 0};
     int turn = 0;
 
-    // The other half of Worker::multiply. Lane l takes the block's rows l, l + 32, ... and calls then(n, output n).
+    // The other half of Worker::multiply. Lane l calls then(n, output n) for the block's rows l, l + 32, ...
     template <class S, class Then>
     __device__ void finish(S share, Then then) {
         int row = 0;
@@ -573,9 +573,7 @@ __device__ void attend(Worker& worker, const T* cache, int position, float scale
             v[pass] = exists ? Span<T>::load(values + key * D + pass * KEYS_A_PASS * D) : Span<T>{};
         }
         if (starts) {
-            //WTRACE
             mail.receive(fresh, blockIdx.x * D + column);
-            //WTRACE
         }
 
         float S[KEY_PASSES + 1] = {};  // the last is the new token's, and counts in one group of lanes only
@@ -619,7 +617,6 @@ __device__ void attend(Worker& worker, const T* cache, int position, float scale
         worker.scratch.l[warp_id()] = O[SPAN];
     }
     sync_workers_and_finisher();  // every warp's m, l and O are there
-    //WTRACE
 }
 
 // The finisher's half: it merges the warps.
@@ -668,14 +665,13 @@ struct Settings {
 };
 
 extern "C" __global__ void __launch_bounds__(WORKERS + 2 * WARP_SIZE, 1)
-step(const W* weights, const void* constants, const float* gains, const T* tokens, const float* positions, T* cache,
-     u32* mail, void* shared_state, i64* token, i64* position, i64* ids, float* logits, Settings s) {
+step(const W* weights, const void* constants, const float* gains, const T* tokens, const float* positions,
+     T* cache, u32* mail, void* state, i64* token, i64* position, i64* ids, float* logits, Settings s) {
     extern __shared__ __align__(128) u8 shared[];
     // The shuffle keeps the address in a register. Otherwise it is made afresh, and slowly, for each use.
     Ring& ring = *static_cast<Ring*>(__cvta_shared_to_generic(__shfl_sync(ALL_LANES, shared_address(shared), 0)));
     Scratch& scratch = *reinterpret_cast<Scratch*>(&ring + 1);
-    Grid grid{static_cast<State*>(shared_state)};
-    //TRACE0
+    Grid grid{static_cast<State*>(state)};
     for (int slot = threadIdx.x; slot < SLOTS; slot += blockDim.x) {
         ring.filled[slot].init(1);
         ring.emptied[slot].init(1);
@@ -689,7 +685,6 @@ step(const W* weights, const void* constants, const float* gains, const T* token
     if (uniform_warp_id() < WARPS) {
         Worker worker{ring, scratch, gains};
         at = __shfl_sync(ALL_LANES, at, 0);
-        //WTRACE
         grid.end_link();
 #pragma unroll 1
         for (int layer = 0; layer < s.layers; layer++, cache += 2 * CONTEXT * WIDTH) {
@@ -708,7 +703,6 @@ step(const W* weights, const void* constants, const float* gains, const T* token
             grid.end_link();
         }
         worker.multiply(Head(), Mail(mail, launches, s.layers, s.layers).input);
-        //DUMP
 
     } else if (uniform_warp_id() == WARPS) {
         Finisher finisher{ring, scratch, static_cast<const Constants*>(constants), s.eps};
@@ -763,7 +757,6 @@ step(const W* weights, const void* constants, const float* gains, const T* token
 
     } else if (elect_one()) {
         Fetcher fetcher{ring, weights};
-        fetcher.ahead = (const char*)(weights + i64(s.layers) * WIDTH * (4 * WIDTH + 2 * HIDDEN) + Head().first * WIDTH) + sizeof(ring.slots);
         for (int layer = 0; layer < s.layers; layer++) {
             fetcher.fetch(Qkv());
             fetcher.fetch(Projection());
@@ -778,6 +771,9 @@ step(const W* weights, const void* constants, const float* gains, const T* token
 )
 
 
+# ---- The engine, and the choice of it -------------------------------------------------------------------------
+
+
 def why_not(model: Any) -> str:
     """Empty if the kernel can take this model, a Packed of recipe 08."""
     config, device = model.config, model.tokens.device
@@ -787,6 +783,8 @@ def why_not(model: Any) -> str:
         return "the megakernel does not read INT4"
     if max(config.width, config.hidden) > MAX_WIDTH:
         return f"the megakernel takes widths up to {MAX_WIDTH}"
+    if max(2 * config.context * config.width, config.vocabulary * card_of(device).sm_count) >= 2**31:
+        return "the context or the vocabulary is too large for the megakernel's 32-bit indices"
     if any(size * model.head.weight.itemsize % 16 for size in (config.width, config.hidden)):
         return "the megakernel needs rows of a multiple of 16 bytes"
     if fewest_blocks(config) > min(card_of(device).sm_count, config.hidden, config.vocabulary):
@@ -795,33 +793,33 @@ def why_not(model: Any) -> str:
 
 
 def fewest_blocks(config: gpt2.Config) -> int:
+    """A head needs a block, and a value of the residual stream a lane of a finisher."""
     return max(config.heads, ceil_div(config.width, 32))
 
 
 def block_count(config: gpt2.Config, device: torch.device) -> int:
     """One on each SM, unless the model is too small to give them all some work."""
-    wanted = max(config.width * config.hidden // LEAST_SHARE, fewest_blocks(config))
+    wanted = max(config.parameters // LEAST_SHARE, fewest_blocks(config))
     return min(wanted, card_of(device).sm_count, config.width, config.hidden, config.vocabulary)
 
 
 class Engine(decode.Engine):  # type: ignore[name-defined]
     """Recipe 08's engine with another step."""
 
-    def __init__(self, model: Any, grid_barriers: bool = False, far_ahead: bool = True, **knobs: int) -> None:
+    def __init__(self, model: Any, grid_barriers: bool = False, far_ahead: bool = True) -> None:
         if reason := why_not(model):
             raise Unsupported(reason)
-        self._stream = lay_out(model)
+        self._stream, config = lay_out(model), model.config
         super().__init__(self._stream.model, graphs=model.tokens.is_cuda)
-        config = model.config
         self._mail = empty((6 * config.width + config.hidden,), torch.int32, self.device).zero_()
-        self._state = empty((4 + 1024 * 132,), torch.int64, self.device).zero_()
+        self._state = empty((4,), torch.int64, self.device).zero_()
 
-        workers = decode.row_threads(max(config.width, config.hidden))
-        slot_bytes = workers * decode.SPAN * self._stream.weights.itemsize
-        other_bytes = 4 * (config.width + workers // 32 * (config.head_size + 18)) + 1024
-        room = (card_of(self.device).shared_limit - other_bytes - 256) // (slot_bytes + 16)
-        slots = knobs.get("SLOTS", min(room, MAX_SLOTS) if far_ahead else MOST_PASSES)
-        self._shared = slots * (slot_bytes + 16) + other_bytes
+        warps = decode.row_threads(max(config.width, config.hidden)) // 32
+        slot_bytes = 32 * warps * decode.SPAN * self._stream.weights.itemsize + 16  # with its two barriers
+        scratch_bytes = 4 * (config.width + warps * (config.head_size + 18)) + 32  # see `Scratch`
+        room = (card_of(self.device).shared_limit - scratch_bytes) // slot_bytes
+        slots = min(room, MAX_SLOTS) if far_ahead else MOST_PASSES
+        self._shared = slots * slot_bytes + scratch_bytes
         self._defines = {
             "W": self._stream.weights.dtype,
             "T": self.cache.dtype,
@@ -831,16 +829,12 @@ class Engine(decode.Engine):  # type: ignore[name-defined]
             "VOCABULARY": config.vocabulary,
             "CONTEXT": config.context,
             "BLOCKS": block_count(config, self.device),
-            "WARPS": workers // 32,
+            "WARPS": warps,
             "MOST_PASSES": MOST_PASSES,
             "SLOTS": slots,
-            "IN_FLIGHT": min(ceil_div(BYTES_IN_FLIGHT, slot_bytes), slots),
             "GRID_BARRIERS": grid_barriers,
             "PATIENCE": PATIENCE[self.device.type],
-            "HEAD_IN_FLIGHT": min(2 * ceil_div(BYTES_IN_FLIGHT, slot_bytes), slots),
-            "PREFETCH": 0,
-            "SETTLE": 1,
-        } | knobs
+        }
 
     def _step(self) -> None:
         model, config, greedy = self.model, self.model.config, self._sampling.temperature == 0
@@ -855,8 +849,11 @@ class Engine(decode.Engine):  # type: ignore[name-defined]
 
 
 def best_engine(model: Any) -> Any:
-    """The simulator runs separate kernels much faster."""
-    return Engine(model) if model.tokens.is_cuda and not why_not(model) else decode.best_rung(model)
+    """The megakernel where it is the fastest, which on the simulator it is not. Else recipe 08's best rung."""
+    if model.tokens.is_cuda:
+        with suppress(Unsupported, torch.OutOfMemoryError):  # `lay_out` holds the matrices twice for a moment
+            return Engine(model)
+    return decode.best_rung(model)
 
 
 from_pretrained = partial(decode.from_pretrained, build=best_engine)
@@ -875,9 +872,20 @@ RUNGS = [
     Rung("mail", "tagged values instead of barriers", partial(Engine, far_ahead=False)),
     Rung("stream", "all shared memory for weights", Engine),
 ]
-STUDIES = ModelRecipe(RUNGS, decode.pack, decode.reference, decode.check_sizes, from_pretrained, FAMILY).recipe()
+
+
+class Studies(ModelRecipe):
+    def checks(self, session: Session) -> Iterator[Table]:
+        """Simulating this kernel is slow, so there only --check takes all the precisions."""
+        flags = copy(session.flags)
+        if session.simulated and not flags.check:
+            flags.precision = demo.main_precision(flags)
+        return super().checks(replace(session, flags=flags))
+
+
+SHARED = Studies(RUNGS, decode.pack, decode.reference, decode.check_sizes, from_pretrained, FAMILY).recipe()
 BREAKDOWN = Study("where the time goes", partial(where_the_time_goes, decode, FAMILY))
-RECIPE = replace(STUDIES, studies=[BREAKDOWN, *STUDIES.studies])
+RECIPE = replace(SHARED, studies=[BREAKDOWN, *SHARED.studies])
 
 if __name__ == "__main__":
     main(RECIPE)

@@ -27,11 +27,11 @@ class Family:
 GPT2 = Family(
     name="GPT-2",
     model_types=("gpt2",),
-    recipe="08",
+    recipe="16",  # which falls back on 08
     model=gpt2,
     peers=gpt2_peers,
     default="gpt2",
-    most_kl={"int8": 5e-3},
+    most_kl={"int8": 5e-3, "int4": 0.1},
     checked=gpt2.Config(width=48, heads=2, layers=2, hidden=264, vocabulary=203, context=40),
     counted=gpt2.Config(width=256, heads=4, layers=2, hidden=1024, vocabulary=512, context=32),
     counted_ids=1,
