@@ -1,11 +1,38 @@
 """13 Quantized weights: store 8 or 4 bits a weight, and unpack them in registers.
 
-Problem   y = x W^T + bias, for a few rows x [M, K] in fp32, fp16 or bf16, and W [N, K] stored in 8 or 4 bits.
-Cost      With few rows, the time is that of reading W.
-Idea      Round each group of a row to 16 or 255 evenly spaced levels: w = scale * (q - zero).
-Paper     Frantar, Castro, Chen, Hoefler, Alistarh 2024, MARLIN   https://arxiv.org/abs/2408.11743
-Limits    Rounds to nearest, with no calibration.
-Try       1. Change the group size.
+Problem   y = x W^T + bias, for x [M, K] in fp32, fp16 or bf16, and W [N, K] stored in 8 or 4 bits. M is small:
+          a decode step has one row for each sequence. Unlike in recipe 06, x is not rounded.
+Cost      2 M FLOPs for each weight read, so for a few rows the time is that of reading W, and a quarter of the
+          bytes should take a quarter of the time. But a fast card can run only about five instructions in the
+          time that four bits take to arrive. Unpacking and multiplying must both fit in those.
+Idea      Round each group of a row to evenly spaced levels. The integers become floats by having a constant
+          written over their upper bits, and the scale comes out of the sum:
+
+              stored:  w[n, k] = scale[n, g] * (q[n, k] - zero[n, g])         g = k // group_size
+              for each row n of W, in parallel:
+                  for each stretch of k within one group g:
+                      level = as_float(q | bits of C) - (C + zero)             C: a float whose last place is 1
+                      y[:, n] += scale * (x[:, stretch] @ level)               on tensor cores, for 16 rows
+
+Paper     [1] Kim, Henry, Fahim, Awadalla 2022, Who Says Elephants Can't Run   https://arxiv.org/abs/2211.10017
+          [2] Frantar, Castro, Chen, Hoefler, Alistarh 2024, MARLIN            https://arxiv.org/abs/2408.11743
+
+              symbol        variable   rungs 2 to 4          rung 5
+              q             values     global, registers     global, shared memory, registers
+              scale, zero   scales     global, registers     global, shared memory, registers
+              q - zero      level      registers only        registers only
+
+          The conversion and the order within a word are from [1]. Unlike [2], we keep W in plain rows, which
+          also serve the dot products of recipes 08 and 14, and scale the sums, so no weight is rounded twice.
+Borrows   linear (04 or 10), for many rows and for group sizes that are no multiple of 32.
+Limits    Those two cases first unpack all of W into x's dtype, and are slower than unquantised weights. So is
+          fp32 x beyond a few rows: it has no tensor cores, and unpacks W again for each row. We round to nearest;
+          GPTQ and AWQ choose the integers with the help of sample inputs, and lose less.
+Try       1. In `level_pair` for half, replace `zero_point<WIDTH>(scale)` by 8: the fp16 checks of rungs 4 to 6 fail.
+          2. In `Stage`, change the padding of `values` from 4 words to 0, and run with --simulate: the eight rows
+             of an ldmatrix share their banks, and the conflicts show in the table.
+          3. In `rounding_error`, raise the outlier from 30 to 300. With one group a row, INT4 rounds all other
+             weights to 0, and the error of y is 100%.
 """
 
 import math
@@ -26,7 +53,7 @@ from kernel_cookbook.quantized_weight import QuantizedWeight
 import torch
 from torch import Tensor
 
-THREADS = 256
+BLOCK = 256  # threads, in the kernels that give each its own output
 
 # ---- The format ---------------------------------------------------------------------------------------------
 # A row is cut into groups, the last perhaps short. In a group w = scale * (q - zero), with q an unsigned integer.
@@ -184,7 +211,7 @@ extern "C" __global__ void pack(const T* weight, const float* scales, u32* value
 
 DEQUANTIZE = Kernel(
     r"""
-// A thread for each 16 bytes of the output. With WHOLE they are aligned, and within one row and one group.
+// A thread for each 8 weights. With WHOLE they are aligned, and within one row and one group.
 extern "C" __global__ void dequantize(const u32* values, const float* scales, T* out, Layout p) {
     constexpr int SPAN = 8;
     int spans = ceil_div(p.K, SPAN);
@@ -227,11 +254,11 @@ def quantize_weight(weight: Tensor, *, bits: int, group_size: int | None = 128) 
     values = empty((N, 4 * ceil_div(K * bits, 128)), torch.int32, weight.device)
     scales = empty((N, ceil_div(K, group_size)), torch.float32, weight.device)
     w, weight = QuantizedWeight(values, scales, bits, group_size, K, weight.dtype), dense(weight)
-    blocks = ceil_div(32 * scales.numel(), THREADS)
+    blocks = ceil_div(32 * scales.numel(), BLOCK)
     limit = 0.9999 * torch.finfo(w.dtype).max  # with room for the zero point in the scale's last bits
-    FIND_SCALES(blocks, THREADS, (weight, scales, limit, layout(w)), T=w.dtype, WIDTH=bits, GROUP=group_size)
-    blocks = ceil_div(values.numel(), THREADS)
-    PACK(blocks, THREADS, (weight, scales, values, layout(w)), T=w.dtype, WIDTH=bits, GROUP=group_size)
+    FIND_SCALES(blocks, BLOCK, (weight, scales, limit, layout(w)), T=w.dtype, WIDTH=bits, GROUP=group_size)
+    blocks = ceil_div(values.numel(), BLOCK)
+    PACK(blocks, BLOCK, (weight, scales, values, layout(w)), T=w.dtype, WIDTH=bits, GROUP=group_size)
     return w
 
 
@@ -242,9 +269,9 @@ def dequantize_into(w: QuantizedWeight, out: Tensor) -> Tensor:
     if out.shape != w.shape or not out.is_contiguous():
         raise ValueError(f"out must be contiguous and of shape {list(w.shape)}")
     whole = w.K % 8 == 0 and w.group_size % 8 == 0 and out.data_ptr() % 16 == 0
-    blocks = ceil_div(len(out) * ceil_div(w.K, 8), THREADS)
+    blocks = ceil_div(len(out) * ceil_div(w.K, 8), BLOCK)
     arguments = (w.values, w.scales, out, layout(w))
-    DEQUANTIZE(blocks, THREADS, arguments, T=out.dtype, WIDTH=w.bits, GROUP=w.group_size, WHOLE=whole)
+    DEQUANTIZE(blocks, BLOCK, arguments, T=out.dtype, WIDTH=w.bits, GROUP=w.group_size, WHOLE=whole)
     return out
 
 
@@ -279,9 +306,9 @@ def launch(kernel: Kernel, a: Linear, blocks: int, threads: int, **options: Any)
     return y
 
 
-def require_whole_chunks(w: QuantizedWeight) -> None:
-    if w.group_size % 32:
-        raise Unsupported("needs a group size that is a multiple of 32")
+def require_groups_of(multiple: int, w: QuantizedWeight) -> None:
+    if w.group_size % multiple:
+        raise Unsupported(f"needs a group size that is a multiple of {multiple}")
 
 
 # ---- Rung 1: naive ------------------------------------------------------------------------------------------
@@ -310,7 +337,7 @@ extern "C" __global__ void naive(const T* x, const u32* values, const float* sca
 
 
 def naive(a: Linear) -> Tensor:
-    return launch(NAIVE, a, ceil_div(len(a.x) * len(a.w.values), THREADS), THREADS)
+    return launch(NAIVE, a, ceil_div(len(a.x) * len(a.w.values), BLOCK), BLOCK)
 
 
 # ---- Rungs 2 and 3: whole chunks, and bit tricks ------------------------------------------------------------
@@ -398,58 +425,60 @@ chunks(const T* x, const u32* values, const float* scales, const T* bias, T* y, 
 )
 
 
-def chunks(a: Linear, bit_tricks: bool = True, rows: int = 8, most: int = 4) -> Tensor:
-    require_whole_chunks(a.w)
-    warps = min(max(1, ceil_div(a.w.values.shape[1], 4 * 32)), most)
+def chunks(a: Linear, bit_tricks: bool = True) -> Tensor:
+    require_groups_of(32, a.w)
+    rows, warps = 8, 4 if a.w.values.shape[1] > 256 else 1  # short rows would leave most of four warps idle
     blocks = len(a.x) * ceil_div(len(a.w.values), rows)
     return launch(CHUNKS, a, blocks, 32 * warps, ROWS=rows, WARPS=warps, BIT_TRICKS=bit_tricks)
 
 
 # ---- Rung 4: tensor cores -----------------------------------------------------------------------------------
+# Rung 3 spends three instructions a weight, for every row of x. Here two instructions unpack two weights, and an
+# mma multiplies 256 of them by 8 rows of x. W is the mma's A and x its B, so what comes out is y transposed.
+#
+# The mma expects lane t of a quad to hold k = 2t, 2t + 1, 2t + 8, 2t + 9. But a sum does not care about its order:
+# any four k will do, if the lane holds the same four of x. So a lane just takes neighbours, with no shuffle:
+#
+#                    lane 4g    lane 4g+1   lane 4g+2   lane 4g+3
+#      W, row g    [ 16 bytes  | 16 bytes  | 16 bytes  | 16 bytes  ]      A tile is 16 rows of W. The quad's
+#      W, row g+8  [ 16 bytes  | 16 bytes  | 16 bytes  | 16 bytes  ]      stretch of K lies within one group, so
+#      x, row g    [ 32 inputs | 32 inputs | 32 inputs | 32 inputs ]      its sum is scaled once.
+#
+# The warps of a block share their tiles and split K. Otherwise there would be too few warps to fill the card.
 
 FRAGMENTS = Snippet(
     r"""
-constexpr int BLOCK_THREADS = (WARPS + COPIERS) * WARP_SIZE;
-constexpr int Bn = 16 * TILES;  // rows of W for each block
-constexpr int OCTETS = Bm / 8;  // of rows of x
+constexpr int Bn = 16 * TILES;       // rows of W for each block, which also takes Bm rows of x
+constexpr int OCTETS = Bm / 8;       // of those rows of x
 constexpr int PAIRS = PER_WORD / 2;
+constexpr int CHUNK = 4 * PER_WORD;  // weights in 16 bytes
+constexpr u32 BOTH = 0x00010001;     // times a 16-bit pattern: that pattern in both halves
 
-// a - b, for two pairs of 16-bit floats.
-__device__ u32 subtract_pairs(half, u32 a, u32 b) {
-    asm("sub.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-    return a;
-}
-
-__device__ u32 subtract_pairs(bfloat16, u32 a, u32 b) {
-    constexpr u32 MINUS_ONES = 0xbf80bf80;  // before sm_90 there is only the multiply-add
-    asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(a) : "r"(b), "r"(MINUS_ONES));
-    return a;
-}
-
-constexpr u32 BOTH = 0x00010001;  // times a 16-bit pattern: that pattern in both halves
-
-// q - zero for weights 2i and 2i + 1 of a word. fp16 has 10 fraction bits: its last place is worth 1 in 1024.
-__device__ u32 level_pair(half type, u32 word, int i, float scale) {
+// As `level`, for weights 2i and 2i + 1 of a word at once. In fp16 the last place of 2^10 is worth 1.
+__device__ u32 level_pair(half, u32 word, int i, float scale) {
     int place = WIDTH == 8 ? 0 : i % 2 * 4;
     u32 powers = BOTH * ((15 + 10 - place) << 10);
-    u32 biased = WIDTH == 8 ? __byte_perm(word, powers, 0x5150 + 0x0202 * i)
-                            : and_or(word >> i / 2 * 8, BOTH * 15 << place, powers);
-    return subtract_pairs(type, biased, powers + (BOTH << place) * zero_point<WIDTH>(scale));
+    u32 pair = WIDTH == 8 ? __byte_perm(word, powers, 0x5150 + 0x0202 * i)
+                          : and_or(word >> i / 2 * 8, BOTH * 15 << place, powers);
+    asm("sub.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(powers + (BOTH << place) * zero_point<WIDTH>(scale)));
+    return pair;
 }
 
-// bf16 has 7: room for one nibble, in 128. A byte goes through fp32, whose upper half is a bf16.
-__device__ u32 level_pair(bfloat16 type, u32 word, int i, float scale) {
+// In bf16 it is 2^7, which leaves no room for a byte. Those go through fp32, whose upper half is a bf16.
+__device__ u32 level_pair(bfloat16, u32 word, int i, float scale) {
     if (WIDTH == 8) {
         u32 low = __float_as_uint(level<8>(word, 2 * i, scale));
         u32 high = __float_as_uint(level<8>(word, 2 * i + 1, scale));
         return __byte_perm(low, high, 0x7632);
     }
     u32 powers = BOTH * ((127 + 7) << 7);
-    return subtract_pairs(type, and_or(word >> 4 * i, BOTH * 15, powers), powers + BOTH * zero_point<4>(scale));
+    u32 minus_ones = BOTH * 0xbf80;  // before sm_90, bf16 has a multiply-add but no subtraction
+    u32 pair = and_or(word >> 4 * i, BOTH * 15, powers);
+    asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(pair) : "r"(powers + BOTH * zero_point<4>(scale)), "r"(minus_ones));
+    return pair;
 }
 
-// Adds one tile's product over a stretch of K that lies in one group. The lane has WORDS words of each of its two
-// rows of W, and the inputs for those same weights.
+// Adds a tile's product over one stretch. The lane has WORDS words of its two rows of W, and their inputs.
 template <int WORDS>
 __device__ void multiply(float (&sums)[OCTETS][4], const u32 (&words)[2][WORDS], const float (&scale)[2],
                          const u32 (&inputs)[OCTETS][WORDS * PAIRS]) {
@@ -466,294 +495,306 @@ __device__ void multiply(float (&sums)[OCTETS][4], const u32 (&words)[2][WORDS],
             mma<T>(unscaled[o], a, inputs[o][pair], inputs[o][pair + 1]);
         }
     }
-#pragma unroll
     for (int i = 0; i < 4 * OCTETS; i++) {
         sums[i / 4][i % 4] += scale[i % 4 / 2] * unscaled[i / 4][i % 4];
     }
 }
 
-// Each warp has summed its own part of K. They meet in shared memory, whose pitch spreads a store over all banks.
-using Meeting = float[WARPS][Bm][Bn + 4];
+// A block's part of y: `rows` rows from m, and Bn columns from n.
+struct Part {
+    int m, n, rows;
 
-__device__ void finish(const float (&sums)[TILES][OCTETS][4], Meeting& of_warp, const T* bias, T* y, int rows,
-                       int first, int N) {
-    constexpr int AT_ONCE = BLOCK_THREADS / Bn;
-    int column = threadIdx.x % Bn;
-    bool stores = threadIdx.x < AT_ONCE * Bn && first + column < N;
-    float offset = bias && stores ? float(bias[first + column]) : 0.0f;
-    if (warp_id() < WARPS) {
-#pragma unroll
-        for (int tile = 0; tile < TILES; tile++) {
-#pragma unroll
-            for (int i = 0; i < 4 * OCTETS; i++) {
-                int m = i / 4 * 8 + lane_id() % 4 * 2 + i % 2;
-                int n = tile * 16 + i % 4 / 2 * 8 + lane_id() / 4;
-                of_warp[warp_id()][m][n] = sums[tile][i / 4][i % 4];
+    __device__ Part(int M)
+        : m(blockIdx.x % ceil_div(M, Bm) * Bm), n(blockIdx.x / ceil_div(M, Bm) * Bn), rows(min(M - m, Bm)) {}
+
+    // Rung 6. A prefetch only moves lines into L2, so it is safe even if an earlier kernel is still writing them.
+    __device__ void prefetch_and_wait(const u32* values, const float* scales, Layout p) const {
+        constexpr int LINE = 32;  // words
+        i64 row = n + threadIdx.x;
+        if (LINES > 0 && threadIdx.x < Bn && row < p.N && p.K > 0) {
+            asm volatile("prefetch.global.L2 [%0];" ::"l"(scales + row * p.groups));
+            for (int i = 0; i < LINES; i++) {
+                asm volatile("prefetch.global.L2 [%0];" ::"l"(values + row * p.words + min(i * LINE, p.words - 1)));
             }
         }
-    }
-    __syncthreads();  // every warp's sums are there
-#pragma unroll
-    for (int i = 0; i < Bm; i += AT_ONCE) {
-        int m = i + threadIdx.x / Bn;
-        if (stores && m < rows) {
-            float sum = offset;
-            for (int warp = 0; warp < WARPS; warp++) {
-                sum += of_warp[warp][m][column];
-            }
-            y[i64(m) * N + first + column] = T(sum);
-        }
-    }
-}
-
-__device__ void prefetch(const void* at) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
-}
-
-__device__ void start(const u32* values, const float* scales, int first, Layout p) {
-    if (EARLY) {
-        let_later_kernels_start();
-        i64 n = first + threadIdx.x;
-        if (EARLY > 1 && threadIdx.x < Bn && n < p.N) {
-            prefetch(scales + n * p.groups);
-            for (int line = 0; line < EARLY - 1; line++) {
-                if (32 * line < p.words) {
-                    prefetch(values + n * p.words + 32 * line);
-                }
-            }
-        }
+        if (TRIG == 0) let_later_kernels_start();
         wait_for_earlier_kernels();
+        if (TRIG == 1) let_later_kernels_start();
     }
-}
+
+    // Adds up the sums of the first WARPS warps, and stores y. The pitch spreads a warp's stores over all banks.
+    template <int THREADS>
+    __device__ void finish(const float (&sums)[TILES][OCTETS][4], void* shared, const T* bias, T* y, int N) const {
+        auto& of_warp = *static_cast<float(*)[WARPS][Bm][Bn + 4]>(shared);
+        if (TRIG == 2) let_later_kernels_start();
+        int column = threadIdx.x % Bn;
+        bool stores = threadIdx.x < THREADS / Bn * Bn && n + column < N;
+        float offset = bias && stores ? float(bias[n + column]) : 0.0f;
+#pragma unroll
+        for (int i = 0; i < TILES * OCTETS * 4 && warp_id() < WARPS; i++) {
+            int tile = i / (OCTETS * 4);
+            int o = i / 4 % OCTETS;
+            int row = 8 * o + 2 * (lane_id() % 4) + i % 2;
+            of_warp[warp_id()][row][16 * tile + i % 4 / 2 * 8 + lane_id() / 4] = sums[tile][o][i % 4];
+        }
+        __syncthreads();  // every warp's sums are there
+#pragma unroll
+        for (int r = 0; r < Bm; r += THREADS / Bn) {
+            int row = r + threadIdx.x / Bn;
+            if (stores && row < rows) {
+                float sum = offset;
+                for (int warp = 0; warp < WARPS; warp++) {
+                    sum += of_warp[warp][row][column];
+                }
+                y[i64(m + row) * N + n + column] = T(sum);
+            }
+        }
+    }
+};
 """,
     uses=[FORMAT],
 )
 
 DIRECT = Kernel(
     r"""
-constexpr int WORDS = STRETCH / 4 / PER_WORD;
+constexpr int STRIDE = WARPS * 4 * CHUNK;  // from a warp's stretch to its next
+constexpr int AHEAD = UNROLL;                   // stretches that are loaded before any is used
 
-template <int COUNT>
-struct alignas(4 * COUNT) Words {
-    u32 word[COUNT];
-};
-
-__device__ void load_words(u32 (&to)[4], const u32* from) {
-    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from));
-}
-template <int COUNT>
-__device__ void load_words(u32 (&to)[COUNT], const u32* from) {
-    Words<COUNT> words = *reinterpret_cast<const Words<COUNT>*>(from);
-    for (int i = 0; i < COUNT; i++) {
-        to[i] = words.word[i];
-    }
+__device__ uint4 load_once(const u32* from) {
+    if (HINT == 0) return __ldcs(reinterpret_cast<const uint4*>(from));
+    uint4 v;
+    if (HINT == 1) asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
+#if HINT == 2
+    asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
+#endif
+    if (HINT == 3) asm volatile("ld.global.cs.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
+    return v;
 }
 
-extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, MINB)
+// One tile a block. The second bound is on registers: it is many warps at once that hide the wait for memory.
+extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE, ceil_div(RESIDENT / OCTETS, WARPS))
 direct(const T* x, const u32* values, const float* scales, const T* bias, T* y, int M, int K, Layout p) {
-    extern __shared__ __align__(16) float memory[];
-    i64 m = blockIdx.x % ceil_div(M, Bm) * Bm;
-    int first = blockIdx.x / ceil_div(M, Bm) * Bn;
-    int rows = min(M - int(m), Bm);
-    start(values, scales, first, p);
+    __shared__ float shared[WARPS * Bm * (Bn + 4)];
+    Part part(M);
+    part.prefetch_and_wait(values, scales, p);
 
-    float sums[TILES][OCTETS][4] = {};
-    for (int step = warp_id() * STRETCH; step < K; step += UNROLL * WARPS * STRETCH) {
-        u32 words[UNROLL][TILES][2][WORDS];
-        float scale[UNROLL][TILES][2];
+    float sums[1][OCTETS][4] = {};
+    for (int start = warp_id() * 4 * CHUNK; start < K; start += AHEAD * STRIDE) {
+        int k = start + lane_id() % 4 * CHUNK;
+        u32 words[AHEAD][2][4];
+        float scale[AHEAD][2];
 #pragma unroll
-        for (int u = 0; u < UNROLL; u++) {
-            u32 k = step + u * WARPS * STRETCH + lane_id() % 4 * (STRETCH / 4);
-#pragma unroll
-            for (int r = 0; r < 2 * TILES; r++) {
-                i64 n = min(first + 8 * r + lane_id() / 4, p.N - 1);
-                load_words(words[u][r / 2][r % 2], values + n * p.words + min(k / PER_WORD, p.words - WORDS));
-                scale[u][r / 2][r % 2] = scales[n * p.groups + min(k / GROUP, p.groups - 1)];
-            }
+        for (int i = 0; i < 2 * AHEAD; i++) {
+            // Past the end, the last row or chunk again: its sums are not stored, or its inputs are zeros.
+            u64 n = u32(min(part.n + i % 2 * 8 + lane_id() / 4, p.N - 1));
+            u32 word = min(u32(k + i / 2 * STRIDE) / PER_WORD, p.words - 4);
+            uint4 chunk = load_once(values + n * u32(p.words) + word);
+            memcpy(words[i / 2][i % 2], &chunk, sizeof(chunk));
+            scale[i / 2][i % 2] = scales[n * u32(p.groups) + word / (GROUP / PER_WORD)];
         }
 #pragma unroll
-        for (int u = 0; u < UNROLL; u++) {
-            u32 k = step + u * WARPS * STRETCH + lane_id() % 4 * (STRETCH / 4);
-            u32 inputs[OCTETS][WORDS * PAIRS];
+        for (int s = 0; s < AHEAD; s++) {
+            u32 inputs[OCTETS][4 * PAIRS];
 #pragma unroll
-            for (int o = 0; o < OCTETS; o++) {
-                int row = 8 * o + lane_id() / 4;
-#pragma unroll
-                for (int i = 0; i < STRETCH / 4; i += 8) {
-                    Vec<T> vector = row < rows && k + i < K ? Vec<T>::load(x + (m + row) * K + k + i) : Vec<T>{};
-                    for (int j = 0; j < 4; j++) {
-                        inputs[o][i / 2 + j] = vector.word[j];
-                    }
-                }
+            for (int i = 0; i < OCTETS * PAIRS; i++) {
+                int row = i / PAIRS * 8 + lane_id() / 4;
+                int offset = s * STRIDE + i % PAIRS * 8;
+                const T* from = x + i64(part.m + row) * K + k;
+                Vec<T> eight = row < part.rows && offset < K - k ? Vec<T>::load(from + offset) : Vec<T>{};
+                memcpy(&inputs[i / PAIRS][i % PAIRS * 4], &eight, sizeof(eight));
             }
-#pragma unroll
-            for (int tile = 0; tile < TILES; tile++) {
-                multiply(sums[tile], words[u][tile], scale[u][tile], inputs);
-            }
+            multiply(sums[0], words[s], scale[s], inputs);
         }
     }
-    finish(sums, *reinterpret_cast<Meeting*>(memory), bias, y + m * p.N, rows, first, p.N);
+    part.finish<WARPS * WARP_SIZE>(sums, shared, bias, y, p.N);
 }
 """,
     uses=[FRAGMENTS],
 )
 
+RESIDENT_WARPS = 32  # of rung 4, on one SM
+
 
 def require_tensor_cores(a: Linear) -> None:
-    require_whole_chunks(a.w)
     if not card_of(a.x.device).has_tensor_cores(a.x.dtype):
         raise Unsupported(f"no tensor cores for {a.x.dtype} here")
 
 
-def direct(a: Linear, tiles: int = 2, warps: int = 4, unroll: int = 1, early: int = 0, minb: int = 1) -> Tensor:
+def direct(a: Linear, early: bool = False, lines: int = 2, trig: int = 2, hint: int = 1, unroll: int = 0, warps: int = 0, resident: int = RESIDENT_WARPS) -> Tensor:
     require_tensor_cores(a)
+    require_groups_of(512 // a.w.bits, a.w)
     Bm = 8 if len(a.x) <= 8 else 16
-    blocks = ceil_div(len(a.x), Bm) * ceil_div(len(a.w.values), 16 * tiles)
-    stretch = math.gcd(a.w.group_size, 512 // a.w.bits)
-    shared = warps * Bm * (16 * tiles + 4) * 4
-    return launch(DIRECT, a, blocks, 32 * warps, shared=shared, early=early > 0, EARLY=early, Bm=Bm, TILES=tiles, WARPS=warps, UNROLL=unroll, MINB=minb, COPIERS=0, STRETCH=stretch)
+    blocks = ceil_div(len(a.x), Bm) * ceil_div(len(a.w.values), 16)
+    room = resident * card_of(a.x.device).sm_count
+    warps = warps or next((count for count in (16, 8) if blocks * count <= room and a.w.K > 64 * count), 4)
+    options = {"Bm": Bm, "TILES": 1, "WARPS": warps, "RESIDENT": resident, "LINES": lines if early else 0}
+    return launch(DIRECT, a, blocks, 32 * warps, early=early, TRIG=trig, HINT=hint, UNROLL=unroll or a.w.bits // 4, **options)
 
+
+# ---- Rungs 5 and 6: a pipeline, and an early start ----------------------------------------------------------
+# Rung 5. Every tile of rung 4 reads all of x, which at 16 rows is four times the bytes of an INT4 tile. Here a
+# block has as many tiles as leave one block for each SM, and a warp uses its inputs for them all. One block is too
+# few warps to hide the wait for memory, so four more warps do nothing but copy, into a ring of stages:
+#
+#      copying warps       | stage 2 | stage 0 | stage 1 |          ldmatrix gives lane t of a quad word t of a
+#      multiplying warps   | stage 0 | stage 1 | stage 2 |          chunk, so a stretch can be as short as 32
+#
+# Rung 6 (`early`, from sm_90 on). These kernels are so short that memory idles for a good part of them, while one
+# ends and the next starts. So the next starts sooner, and asks for its first weights before it waits for its x.
 
 PIPELINED = Kernel(
     r"""
-constexpr int CHUNK = 4 * PER_WORD;         // weights in 16 bytes
-constexpr int SLICE_K = SLICE * CHUNK;      // of K, for each warp
-constexpr int Bk = WARPS * SLICE_K;         // of K, in a stage
-constexpr int WORDS = STRETCH / CHUNK;      // that a lane has of a stretch
+constexpr int COPIERS = 4 * WARP_SIZE;
+constexpr int THREADS = WARPS * WARP_SIZE + COPIERS;
+constexpr int Bk = WARPS * SLICE * CHUNK;  // of K, in a stage: each multiplying warp takes SLICE chunks
+constexpr int WORDS = STRETCH / CHUNK;     // that a lane has of a stretch
 
-constexpr int COPY_THREADS = (COPIERS ? COPIERS : WARPS) * WARP_SIZE;
-__device__ u32 copier_id() { return COPIERS ? threadIdx.x - WARPS * WARP_SIZE : threadIdx.x; }
+// The padding puts the rows that one instruction reads in different banks.
 struct Stage {
     u32 values[Bn][Bk / PER_WORD + 4];
     T x[Bm][Bk + CHUNK];
-    float scales[Bn][Bk / SHARING + 1];
+    float scales[Bn][Bk / SHARING + 1];  // one for each SHARING weights
 };
 
-__device__ void copy_word(void* to_shared, const void* from_global, bool valid) {
-#if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
-                 :
-                 : "r"(shared_address(to_shared)), "l"(from_global), "r"(valid ? 4 : 0)
-                 : "memory");
-#else
-    *static_cast<u32*>(to_shared) = valid ? *static_cast<const u32*>(from_global) : 0;
-#endif
-}
-
-// Starts copying one column of a tile, SIZE elements wide. Rows past the first `rows` become zeros.
-template <int COLUMNS, int SIZE, class E, int ROWS, int PITCH>
-__device__ void copy_column(E (&tile)[ROWS][PITCH], const E* from, u32 stride, int rows) {
-    constexpr int AT_ONCE = COPY_THREADS / COLUMNS;
-    int row = copier_id() / COLUMNS;
-    from += u64(row) * stride;
+// Starts copying the tile at row `top` and k = `start` of a matrix whose elements each stand for PER_ELEMENT of K.
+// One copy covers PER_COPY of K. What lies past `rows` or K becomes zeros.
+template <int PER_ELEMENT, int PER_COPY, class E, int ROWS, int PITCH>
+__device__ void copy_tile(E (&tile)[ROWS][PITCH], const E* from, u32 stride, int top, int rows, u32 start, int K) {
+    constexpr int COLUMNS = Bk / PER_COPY;
+    constexpr int SIZE = ceil_div(PER_COPY, PER_ELEMENT);  // elements in a copy
+    int row = threadIdx.x % COPIERS / COLUMNS;
+    int column = threadIdx.x % COLUMNS;
+    u32 k = start + column * PER_COPY;
+    int rows_left = k < K ? rows - top - row : 0;
+    from += u64(top + row) * stride + k / PER_ELEMENT;
 #pragma unroll
-    for (int r = 0; r < ROWS; r += AT_ONCE) {
-        if (r + AT_ONCE <= ROWS || row < ROWS - r) {
-            E* to = &tile[row + r][copier_id() % COLUMNS * SIZE];
-            if (SIZE == 1) {
-                copy_word(to, from, r < rows - row);
-            } else {
-                cp_async(to, from, r < rows - row);
-            }
+    for (int r = 0; r < ROWS; r += COPIERS / COLUMNS) {
+        if (row < ROWS - r) {
+            (SIZE == 1 ? cp_async_word : cp_async)(&tile[row + r][column * SIZE], from, r < rows_left);
         }
-        from += AT_ONCE * stride;
+        from += COPIERS / COLUMNS * stride;
     }
 }
 
-extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, MINB)
+// Adds this warp's slice of a stage to its sums.
+__device__ void multiply_slice(float (&sums)[TILES][OCTETS][4], const Stage& stage) {
+    struct alignas(4 * PAIRS) InputsOfWord {
+        u32 pairs[PAIRS];
+    };
+    int k = warp_id() * SLICE * CHUNK;
+    u32 inputs[SLICE / WORDS][OCTETS][WORDS * PAIRS];
+#pragma unroll
+    for (int i = 0; i < SLICE * OCTETS; i++) {
+        int c = i / OCTETS;
+        const T& from = stage.x[i % OCTETS * 8 + lane_id() / 4][k + c * CHUNK + lane_id() % 4 * PER_WORD];
+        InputsOfWord loaded = reinterpret_cast<const InputsOfWord&>(from);
+        memcpy(&inputs[c / WORDS][i % OCTETS][c % WORDS * PAIRS], &loaded, sizeof(loaded));
+    }
+#pragma unroll
+    for (int tile = 0; tile < TILES; tile++) {
+        u32 words[SLICE / WORDS][2][WORDS];
+#pragma unroll
+        for (int c = 0; c < SLICE; c += 2) {
+            u32 r[4];  // rows g and g + 8 of chunk c, and then of chunk c + 1
+            ldmatrix(r, &stage.values[16 * tile + lane_id() % 16][k / PER_WORD + 4 * (c + lane_id() / 16)]);
+            for (int i = 0; i < 4; i++) {
+                words[(c + i / 2) / WORDS][i % 2][(c + i / 2) % WORDS] = r[i];
+            }
+        }
+#pragma unroll
+        for (int s = 0; s < SLICE / WORDS; s++) {
+            int n = 16 * tile + lane_id() / 4;
+            int column = (k + s * STRETCH) / SHARING;
+            multiply(sums[tile], words[s], {stage.scales[n][column], stage.scales[n + 8][column]}, inputs[s]);
+        }
+    }
+}
+
+// __syncthreads() for warps that arrive from different places in the program.
+__device__ void hand_over() {
+    asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory");
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
 pipelined(const T* x, const u32* values, const float* scales, const T* bias, T* y, int M, int K, Layout p) {
     extern __shared__ __align__(16) Stage stages[];
-    i64 m = blockIdx.x % ceil_div(M, Bm) * Bm;
-    int first = blockIdx.x / ceil_div(M, Bm) * Bn;
-    int rows = min(M - int(m), Bm);
-    start(values, scales, first, p);
-    x += m * K;
-    values += i64(first) * p.words;
-    scales += i64(first) * p.groups;
+    Part part(M);
+    part.prefetch_and_wait(values, scales, p);
 
-    auto fetch = [&](u32 step) {
-        Stage& stage = stages[step % STAGES];
-        int start = step * Bk;
-        if (start < K) {
-            u32 k = start + copier_id() % (Bk / CHUNK) * CHUNK;
-            copy_column<Bk / CHUNK, 4>(stage.values, values + k / PER_WORD, p.words, k < K ? p.N - first : 0);
-            k = start + copier_id() % (Bk / SHARING) * SHARING;
-            copy_column<Bk / SHARING, 1>(stage.scales, scales + k / GROUP, p.groups, k < K ? p.N - first : 0);
-            k = start + copier_id() % (Bk / 8) * 8;
-            copy_column<Bk / 8, 8>(stage.x, x + k, K, k < K ? rows : 0);
-        }
-        cp_async_commit();
-    };
     float sums[TILES][OCTETS][4] = {};
-    if (__shfl_sync(ALL_LANES, warp_id(), 0) >= WARPS) {
+    int steps = ceil_div(K, Bk);
+    if (__shfl_sync(ALL_LANES, warp_id(), 0) < WARPS) {  // the shuffle shows that whole warps branch together
+        for (u32 step = 0; step < steps; step++) {
+            hand_over();  // this step's stage is whole
+            multiply_slice(sums, stages[step % STAGES]);
+        }
+    } else {
 #pragma unroll 1
-        for (int step = 1 - STAGES; step * Bk < K; step++) {
-            if (step >= 0) {
+        for (u32 step = 0; step < steps + STAGES - 1; step++) {
+            if (step >= STAGES - 1) {
                 cp_async_wait<STAGES - 2>();
-                asm volatile("bar.sync 1, %0;" ::"n"(BLOCK_THREADS) : "memory");
+                hand_over();  // the stage that is filled next has been used
             }
-            fetch(step + STAGES - 1);
-        }
-    } else for (u32 step = 0; step * Bk < K; step++) {
-        asm volatile("bar.sync 1, %0;" ::"n"(BLOCK_THREADS) : "memory");
-        const Stage& stage = stages[step % STAGES];
-        int k = warp_id() * SLICE_K;
-
-        u32 inputs[SLICE / WORDS][OCTETS][WORDS * PAIRS];
-#pragma unroll
-        for (int c = 0; c < SLICE; c++) {
-#pragma unroll
-            for (int o = 0; o < OCTETS; o++) {
-                struct alignas(4 * PAIRS) Pairs { u32 pair[PAIRS]; };
-                const T* from = &stage.x[8 * o + lane_id() / 4][k + c * CHUNK + lane_id() % 4 * PER_WORD];
-                Pairs pairs = *reinterpret_cast<const Pairs*>(from);
-                for (int i = 0; i < PAIRS; i++) {
-                    inputs[c / WORDS][o][c % WORDS * PAIRS + i] = pairs.pair[i];
-                }
+            if (step < steps) {
+                Stage& to = stages[step % STAGES];
+                copy_tile<PER_WORD, CHUNK>(to.values, values, p.words, part.n, p.N, step * Bk, K);
+                copy_tile<GROUP, SHARING>(to.scales, scales, p.groups, part.n, p.N, step * Bk, K);
+                copy_tile<1, 8>(to.x, x, K, part.m, M, step * Bk, K);
             }
-        }
-#pragma unroll
-        for (int tile = 0; tile < TILES; tile++) {
-            u32 words[SLICE / WORDS][2][WORDS];
-#pragma unroll
-            for (int c = 0; c < SLICE; c += 2) {
-                u32 r[4];
-                ldmatrix(r, &stage.values[16 * tile + lane_id() % 16][k / PER_WORD + 4 * (c + lane_id() / 16)]);
-                for (int i = 0; i < 4; i++) {
-                    words[(c + i / 2) / WORDS][i % 2][(c + i / 2) % WORDS] = r[i];
-                }
-            }
-#pragma unroll
-            for (int s = 0; s < SLICE / WORDS; s++) {
-                int n = 16 * tile + lane_id() / 4;
-                int column = (k + s * STRETCH) / SHARING;
-                float scale[2] = {stage.scales[n][column], stage.scales[n + 8][column]};
-                multiply(sums[tile], words[s], scale, inputs[s]);
-            }
+            cp_async_commit();
         }
     }
-    __syncthreads();  // all warps are done with the stages
-    finish(sums, *reinterpret_cast<Meeting*>(stages), bias, y + m * p.N, rows, first, p.N);
+    __syncthreads();  // all warps are done with the stages, whose memory `finish` reuses
+    part.finish<THREADS>(sums, stages, bias, y, p.N);
 }
 """,
     uses=[FRAGMENTS],
 )
 
 
-def pipelined(a: Linear, tiles: int = 2, warps: int = 4, slice: int = 2, stages: int = 3, early: int = 0, copiers: int = 4, minb: int = 0) -> Tensor:
+def pipelined(a: Linear, early: bool = False, lines: int = 4, trig: int = 0, stages: int = 0, chunks: int = 0) -> Tensor:
     require_tensor_cores(a)
-    Bm, Bn, chunk = 8 if len(a.x) <= 8 else 16, 16 * tiles, 128 // a.w.bits
-    Bk = warps * slice * chunk
-    blocks = ceil_div(len(a.x), Bm) * ceil_div(len(a.w.values), Bn)
-    stretch, sharing = math.gcd(a.w.group_size, slice * chunk), math.gcd(a.w.group_size, Bk)
-    stage = Bn * 16 * (Bk // chunk + 1) + Bm * (Bk + chunk) * 2 + Bn * (Bk // sharing + 1) * 4
-    shared = max(stages * stage, warps * Bm * (Bn + 4) * 4)
-    if shared > card_of(a.x.device).shared_limit:
-        raise Unsupported("too large")
-    return launch(PIPELINED, a, blocks, 32 * (warps + copiers), COPIERS=copiers, MINB=minb, shared=shared, early=early > 0, EARLY=early, Bm=Bm, TILES=tiles, WARPS=warps, SLICE=slice, STAGES=stages, STRETCH=stretch, SHARING=sharing)
+    require_groups_of(32, a.w)
+    (M, _), (N, _), card = a.x.shape, a.w.shape, card_of(a.x.device)
+    Bm, warps, chunk, stages = 8 if M <= 8 else 16, 8, 128 // a.w.bits, stages or (3 if card.arch >= 80 else 2)
+
+    def ring_bytes(tiles: int, chunks: int) -> int:
+        Bk = warps * chunks * chunk
+        a_row = 16 * (Bk // chunk + 1) + 4 * (Bk // math.gcd(a.w.group_size, Bk) + 1)
+        return stages * (16 * tiles * a_row + 2 * Bm * (Bk + chunk))
+
+    # The fewest waves of blocks that fit, and then the fewest tiles that need no more waves.
+    most = max(tiles for tiles in range(1, 9) if ring_bytes(tiles, 2) <= card.shared_limit)
+    per_sm = max(1, ceil_div(ceil_div(M, Bm) * ceil_div(N, 16), card.sm_count))
+    tiles = ceil_div(per_sm, ceil_div(per_sm, most))
+    chunks = chunks or (4 if tiles <= 4 and ring_bytes(tiles, 4) <= card.shared_limit else 2)
+    return launch(
+        PIPELINED,
+        a,
+        ceil_div(M, Bm) * ceil_div(N, 16 * tiles),
+        32 * (warps + 4),
+        # At least half of an SM's memory, or blocks that start early crowd onto the first SMs to fall idle.
+        shared=max(ring_bytes(tiles, chunks), 4 * warps * Bm * (16 * tiles + 4), card.shared_limit // 2),
+        early=early,
+        Bm=Bm,
+        TILES=tiles,
+        WARPS=warps,
+        SLICE=chunks,
+        STAGES=stages,
+        STRETCH=math.gcd(a.w.group_size, chunks * chunk),
+        SHARING=math.gcd(a.w.group_size, warps * chunks * chunk),
+        LINES=lines if early else 0,
+        TRIG=trig,
+    )
+
+
+def early(a: Linear) -> Tensor:
+    suits_direct = len(a.x) <= 2 and a.w.group_size * a.w.bits % 512 == 0
+    return (direct if suits_direct else pipelined)(a, early=True)
 
 
 def dequantized(a: Linear) -> Tensor:
+    """With many rows the arithmetic is the limit, and it is cheaper to unpack each weight only once."""
     return dispatch.linear(a.x[:, : a.w.K], dequantize(a.w, a.x.dtype), a.bias)
 
 
@@ -778,9 +819,8 @@ def arrange(x: Tensor, packed: QuantizedWeight, bias: Tensor | None) -> Linear:
 
 
 def best_rung(a: Linear) -> Callable[[Linear], Tensor]:
-    if a.w.group_size % 32 or len(a.x) > 16:
-        return dequantized
-    return direct if card_of(a.x.device).has_tensor_cores(a.x.dtype) else chunks
+    rung, most_rows = (early, 128) if card_of(a.x.device).has_tensor_cores(a.x.dtype) else (chunks, 16)
+    return rung if len(a.x) <= most_rows and a.w.group_size % 32 == 0 else dequantized
 
 
 def quantized_linear(x: Tensor, packed: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
@@ -850,14 +890,14 @@ LADDER = Ladder(
         Rung("chunks", "16-byte loads along K", partial(chunks, bit_tricks=False)),
         Rung("bit-tricks", "no conversion instruction", chunks),
         Rung("mma", "tensor cores", direct),
-        Rung("pipelined", "copy while computing", pipelined),
+        Rung("pipelined", "x reused, warps that copy", pipelined),
+        Rung("early", "4 or 5, started early", early),
     ],
     peers=[Peer("cuBLAS, unpacked", cublas), Peer("torch int4pack_mm", torch_int4)],
     checks=[
         Case(torch.float16, M=1, N=37, K=576, bits=4, bias=True),
         Case(torch.bfloat16, M=19, N=50, K=1099, bits=4, group=32),
-        Case(torch.float16, M=9, N=20, K=200, bits=8, group=64),
-        Case(torch.bfloat16, M=3, N=17, K=330, bits=8, bias=True),
+        Case(torch.float16, M=9, N=20, K=330, bits=8, group=64, bias=True),
         Case(torch.float32, M=2, N=9, K=75, bits=4, group=64, bias=True),
     ],
     counted=[Case(torch.float16, M=8, N=64, K=1024, bits=4)],

@@ -1,8 +1,9 @@
 import io
+import itertools
 import math
 
 import kernel_cookbook as kc
-from kernel_cookbook.bench import Unsupported, compare
+from kernel_cookbook.bench import compare
 from kernel_cookbook.bench.verify import run_guarded
 from kernel_cookbook.cards import SIMULATED_CARDS, simulating
 from kernel_cookbook.kernel import planning
@@ -13,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import given
-from support import FLOATS, VIEWS, as_view, captured, require_gpu_memory, views
+from support import FLOATS, VIEWS, as_view, captured, floats, require_gpu_memory, views
 
 pytestmark = pytest.mark.recipe("13")
 recipe = load_recipe("13")
@@ -148,13 +149,16 @@ def test_moves_between_devices_and_through_a_file(device):
     outer=st.lists(st.integers(1, 4), max_size=2),
     N=st.integers(1, 70),
     K=st.integers(1, 40) | st.integers(41, 1500),
+    bits=st.sampled_from([4, 8]),
+    group_size=st.sampled_from([64, 128]),
+    dtype=floats,
     view=views,
     with_bias=st.booleans(),
 )
-def test_any_shape_and_view(device, outer, N, K, view, with_bias):
-    packed = kc.quantize_weight(randn(N, K, device=device), bits=4)
-    bias = as_view(randn(N, device=device), view) if with_bias else None
-    check(as_view(randn(*outer, K, device=device), view), packed, bias)
+def test_any_shape_format_dtype_and_view(device, outer, N, K, bits, group_size, dtype, view, with_bias):
+    packed = kc.quantize_weight(randn(N, K, device=device), bits=bits, group_size=group_size)
+    bias = as_view(randn(N, device=device, dtype=dtype), view) if with_bias else None
+    check(as_view(randn(*outer, K, device=device, dtype=dtype), view), packed, bias)
 
 
 @both_widths
@@ -164,7 +168,7 @@ def test_a_short_last_group(device, bits, dtype):
     check(randn(2, 576, device=device, dtype=dtype), packed, randn(19, device=device, dtype=dtype))
 
 
-@pytest.mark.parametrize(("bits", "group_size"), [(4, 64), (4, 96), (4, None), (8, 32), (4, 16)])
+@pytest.mark.parametrize(("bits", "group_size"), [(4, 96), (4, None), (8, 32), (4, 16)])
 def test_other_group_sizes(device, bits, group_size):
     packed = kc.quantize_weight(randn(19, 1100, device=device), bits=bits, group_size=group_size)
     check(randn(9, 1100, device=device), packed)
@@ -174,6 +178,25 @@ def test_other_group_sizes(device, bits, group_size):
 def test_many_rows(device, M):
     packed = kc.quantize_weight(randn(35, 139, device=device), bits=4)
     check(randn(M, 139, device=device), packed, randn(35, device=device))
+
+
+def test_several_tiles_a_block_and_several_laps_of_the_ring():
+    with simulating("sm_75"):  # few SMs, so that a small matrix is enough
+        packed = kc.quantize_weight(randn(170, 2100, device="cpu"), bits=4)
+        x = randn(60, 2100, device="cpu")
+        with planning() as launches:
+            kc.quantized_linear(x, packed)
+        assert "#define TILES 2" in launches[0].variant.source
+        check(x, packed)
+
+
+@pytest.mark.parametrize("arch", SIMULATED_CARDS)
+def test_large_layers_fit_in_shared_memory(arch):
+    with simulating(arch), planning() as launches:
+        for bits, group_size, M, N in itertools.product((4, 8), (32, 128), (3, 16), (4096, 8192, 14336, 128256)):
+            packed = kc.quantize_weight(torch.empty(N, 0), bits=bits, group_size=group_size)
+            kc.quantized_linear(torch.empty(M, 0, dtype=torch.float16), packed)
+    assert 0 < max(launch.shared for launch in launches) <= SIMULATED_CARDS[arch].shared_limit
 
 
 def test_bf16_on_a_t4():
