@@ -456,20 +456,135 @@ def why_not_wgmma(a: Linear) -> str | None:
     return None if M and N and K else "TMA takes no empty matrix"
 
 
-def wgmma(a: Linear, promoted: bool = False, tile: Tile | None = None) -> Tensor:
+def launch(kernel: Kernel, a: Linear, tile: Tile | None, **defines: bool) -> Tensor:
     """Without a tile, recipe 10 chooses one to fit the problem."""
     if reason := why_not_wgmma(a):
         raise Unsupported(reason)
     g = hopper.Gemm(padded(a.x.values), padded(a.w.values), True, None, a.dtype)  # 8-bit wgmma needs W as [N, K]
     return hopper.launch_ring(
-        WGMMA,
+        kernel,
         g,
         tile or hopper.choose_tile(g),
         (a.x.scales, a.w.scales, a.bias),
         SUM=torch.int32 if g.a.dtype == torch.int8 else torch.float32,
         BIAS=a.dtype if a.bias is None else a.bias.dtype,
-        PROMOTED=promoted,
+        **defines,
     )
+
+
+def wgmma(a: Linear, promoted: bool = False, tile: Tile | None = None) -> Tensor:
+    return launch(WGMMA, a, tile, PROMOTED=promoted)
+
+
+# ---- INT8 and short FP8 sums, last rung: y leaves during the next tile --------------------------------------
+# All SMs finish a tile at the same moment, and then wait for memory to take all of their y at once. Sums that are
+# not promoted leave registers free, enough for a strip rounded to 16 bits. So hold it there, and store it later:
+#
+#      at once   [ multiply tile 0 ][ scale ][ store ][ multiply tile 1 ][ scale ][ store ]
+#      deferred  [ multiply tile 0 ][ scale ][ multiply tile 1 ][ scale ][ store ]
+#                                              0   1   2   3         the boxes of tile 0
+
+DEFERRED = Kernel(
+    r"""
+constexpr int BOXES = BN / BOX_COLUMNS;
+
+// The strip of y at (m, n), rounded.
+struct HeldStrip {
+    u32 squares[BN / 16][4];  // of 16 x 16, as stmatrix takes them
+    int m, n;
+
+    __device__ void take(const float (&y)[BN / 2], int row, int column) {
+        m = row;
+        n = column;
+#pragma unroll
+        for (int i = 0; i < BN / 4; i++) {
+            squares[i / 4][i % 4] = pack2<OUT>(y[2 * i], y[2 * i + 1]);
+        }
+    }
+
+    __device__ void store_box(int i, Ring& ring, const TensorMap& y) const {
+        OUT* box = ring.staging[warp_id() - 4][i % 2];
+        tma_store_wait<1>();
+        __syncwarp();  // TMA has read what the box last held
+#pragma unroll
+        for (int column = 0; column < BOX_COLUMNS; column += 16) {
+            u8* row = swizzled(box, lane_id() % 16, (column + lane_id() / 16 * 8) * sizeof(OUT));
+            stmatrix(row, squares[(i * BOX_COLUMNS + column) / 16]);
+        }
+        fence_for_async_units();
+        __syncwarp();  // the box is whole
+        if (lane_id() == 0) {
+            tma_store(y, box, n + i * BOX_COLUMNS, m);
+            tma_store_commit();
+        }
+    }
+};
+
+// Recipe 10's multiply_tile, which calls meanwhile(slab) while the tensor cores work on that slab.
+template <class Chore>
+__device__ void multiply_slabs(SUM (&sums)[BN / 2], Ring& ring, Cursor& cursor, int consumer, int slabs,
+                               Chore meanwhile) {
+    int previous = 0;
+    for (int slab = 0; slab < slabs; slab++) {
+        ring.full[cursor.slot].wait(cursor.parity);
+        start_slab(sums, ring.slots[cursor.slot], consumer, slab == 0);
+        wgmma_wait<1>();
+        if (slab > 0) {
+            release(ring, previous);
+        }
+        meanwhile(slab);
+        previous = cursor.slot;
+        cursor.advance();
+    }
+    wgmma_wait<0>();
+    wgmma_settle(sums);
+    release(ring, previous);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER)
+deferred_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w,
+               const __grid_constant__ TensorMap y_map, OUT* y, Problem p, const float* Sx, const float* Sw,
+               const BIAS* bias) {
+    int slabs = ceil_div(p.K, BK);
+    int tiles = 0;
+    for_each_tile(p, [&](int, int) { tiles++; });
+    int done = 0;
+    HeldStrip held;
+    run_roles(x, w, p, [&](Ring& ring, Cursor& cursor, int consumer, int m, int n) {
+        Factors factors(Sx, Sw, bias, p, m, n);
+        SUM sums[BN / 2] = {};
+        multiply_slabs(sums, ring, cursor, consumer, slabs, [&](int slab) {
+#pragma unroll
+            for (int box = 0; box < BOXES; box++) {
+                if (done > 0 && slab == box * slabs / BOXES) {
+                    held.store_box(box, ring, y_map);
+                }
+            }
+        });
+        float strip[BN / 2];
+        factors.apply(sums, strip, ring);
+        held.take(strip, m, n);
+        if (++done == tiles) {
+#pragma unroll
+            for (int box = 0; box < BOXES; box++) {
+                held.store_box(box, ring, y_map);
+            }
+        }
+    });
+}
+""",
+    uses=[FACTORS],
+)
+
+
+def can_defer(a: Linear) -> bool:
+    return a.dtype != torch.float32 and sizes(a)[1] % 8 == 0
+
+
+def deferred(a: Linear, tile: Tile | None = None) -> Tensor:
+    if not can_defer(a):
+        raise Unsupported("needs a 16-bit y in rows of whole 16-byte vectors")
+    return launch(DEFERRED, a, tile)
 
 
 # ---- The recipe's functions ---------------------------------------------------------------------------------
@@ -493,14 +608,15 @@ def pays(a: Linear) -> bool:
     if a.x.values.dtype == FP8:
         return True
     M, N, K = sizes(a)
-    too_few_blocks = M < 16 and 2048 <= N < 64 * card_of(a.x.values.device).sm_count and K >= 2048
+    # A few rows only stream W. If it is large, that takes every SM, which recipe 06's narrower tiles reach first.
+    too_few_blocks = M <= 32 and N * K >= 2**24 and 64 * card_of(a.x.values.device).sm_count > N
     return not (too_few_blocks or why_not_wgmma(a))
 
 
 def best_rung(a: Linear) -> Callable[[Linear], Tensor]:
     """FP8 sums are always promoted."""
     if a.x.values.dtype == torch.int8:
-        return wgmma
+        return deferred if can_defer(a) else wgmma
     return fp8_mma if why_not_wgmma(a) else partial(wgmma, promoted=True)
 
 
@@ -644,18 +760,23 @@ def linear_ladder(name: str, element: torch.dtype, promoted: bool, rungs: list[R
     )
 
 
+DEFERRED_RUNG = Rung("deferred", "y leaves during the next tile", deferred)
 INT8 = linear_ladder(
     "int8",
     torch.int8,
     promoted=False,
-    rungs=[Rung("mma", "recipe 06's best", int8.fused), Rung("wgmma", "recipe 10's ring, on bytes", wgmma)],
+    rungs=[
+        Rung("mma", "recipe 06's best", int8.fused),
+        Rung("wgmma", "recipe 10's ring, on bytes", wgmma),
+        DEFERRED_RUNG,
+    ],
     peer=Peer("torch._int_mm (no scaling)", lambda a: partial(torch._int_mm, a.x.values, a.w.values.T)),
 )
 FAST = linear_ladder(
     "fp8, short sums",
     FP8,
     promoted=False,
-    rungs=[Rung("wgmma", "the tensor cores' own sums", wgmma)],
+    rungs=[Rung("wgmma", "the tensor cores' own sums", wgmma), DEFERRED_RUNG],
     peer=Peer("torch._scaled_mm, fast sums", partial(scaled_mm, fast=True)),
 )
 PRECISE = linear_ladder(

@@ -2,6 +2,7 @@ import dataclasses
 import math
 from argparse import Namespace
 from contextlib import suppress
+from functools import partial
 
 import kernel_cookbook as kc
 from kernel_cookbook import dispatch
@@ -211,6 +212,17 @@ def test_each_tile_is_exact_when_a_block_takes_several(hopper, monkeypatch, elem
     assert (launches[0].compile().spilled_bytes, launches[0].compile().slowdowns) == (0, [])
 
 
+@pytest.mark.parametrize(
+    ("element", "tile", "K"),
+    [(torch.int8, (128, 256, 2), 16), (FP8, (64, 128, 1), 400)],
+    ids=["1 slab", "4 slabs"],
+)
+def test_every_deferred_box_is_stored_however_few_the_slabs(hopper, monkeypatch, element, tile, K):
+    monkeypatch.setattr(ring, "card_of", with_two_sms)
+    a = draw(element, hopper, 2 * tile[0] - 3, 2 * tile[1] + 8, K, torch.float16)
+    recipe.judge_linear(a, promoted=False)(run_guarded(recipe.deferred, a, tile), 1.0)
+
+
 def test_promotion_keeps_small_products_after_a_large_one(any_card):
     """The tensor cores' own sum would drop every one of them."""
     x = torch.ones(130, 512, device=any_card)
@@ -268,8 +280,8 @@ def test_an_empty_sum_leaves_the_bias(device, quantize):
 @pytest.mark.parametrize(
     ("element", "M", "N", "K", "kernels"),
     [
-        (torch.int8, 256, 256, 256, ["scaled_wgmma"]),
-        (torch.int8, 256, 256, 250, ["scaled_wgmma"]),
+        (torch.int8, 256, 256, 250, ["deferred_wgmma"]),
+        (torch.int8, 256, 250, 256, ["scaled_wgmma"]),
         (torch.int8, 1, 4096, 4096, ["gemm_mma"]),
         (torch.int8, 1, 1, 131072, ["naive", "dequantize"]),
         (FP8, 1, 256, 250, ["scaled_wgmma"]),
@@ -277,7 +289,7 @@ def test_an_empty_sum_leaves_the_bias(device, quantize):
     ],
 )
 def test_the_choice_on_an_h100(element, M, N, K, kernels):
-    assert kernels_of(draw(element, CPU, M, N, K, whole=True)) == kernels
+    assert kernels_of(draw(element, CPU, M, N, K, torch.float16, whole=True)) == kernels
 
 
 @pytest.mark.parametrize("arch", [arch for arch in SIMULATED_CARDS if arch != "sm_90"])
@@ -293,11 +305,19 @@ def test_other_cards_get_mma_and_do_not_spill(arch):
     assert binary.spilled_bytes == 0
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize(("element", "promoted"), [(torch.int8, False), (FP8, False), (FP8, True)])
-def test_the_widest_tile_neither_spills_nor_serialises(element, promoted, dtype):
+@pytest.mark.parametrize(
+    ("element", "rung", "dtype"),
+    [
+        (torch.int8, recipe.wgmma, torch.float32),
+        (torch.int8, recipe.deferred, torch.float16),
+        (FP8, recipe.wgmma, torch.bfloat16),
+        (FP8, recipe.deferred, torch.bfloat16),
+        (FP8, partial(recipe.wgmma, promoted=True), torch.bfloat16),
+    ],
+)
+def test_the_widest_tile_neither_spills_nor_serialises(element, rung, dtype):
     with planning() as launches:
-        recipe.wgmma(draw(element, CPU, 256, 256, 16, dtype), promoted, (128, 256, 2))
+        rung(draw(element, CPU, 256, 256, 16, dtype), tile=(128, 256, 2))
     binary = launches[0].compile()
     assert (binary.spilled_bytes, binary.slowdowns) == (0, [])
 
@@ -450,6 +470,16 @@ def test_each_peer_sums_as_precisely_as_the_rung_it_races(hopper, promoted):
 def test_as_many_columns_as_gpt2_has_tokens(element):
     a = draw(element, "cuda", 70, 50257, 144, whole=True)
     compare(linear(a), recipe.reference(a), 0.0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", [torch.device("cuda")], scope="session")
+@pytest.mark.parametrize("tile", ring.TILES, ids=lambda tile: "x".join(map(str, tile)))
+@both_formats
+def test_deferring_changes_no_bit(hopper, element, tile):
+    for K in (16, 272, 1040):
+        a = draw(element, hopper, 4001, 4104, K, torch.bfloat16)
+        assert torch.equal(run_guarded(recipe.deferred, a, tile), recipe.wgmma(a, tile=tile))
 
 
 @pytest.mark.gpu
