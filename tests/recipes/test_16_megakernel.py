@@ -124,7 +124,8 @@ from kernel_cookbook.models import gpt2
 recipe = load_recipe("16")
 launch = recipe.STEP
 recipe.STEP = lambda grid, *rest, **options: launch(grid - 1, *rest, **options)
-engine = recipe.Engine(recipe.decode.pack(gpt2.random_weights(recipe.FAMILY.checked), "fp16", torch.device("cuda")))
+weights = gpt2.random_weights(recipe.FAMILY.checked)
+engine = recipe.Engine(recipe.decode.pack(weights, "fp16", torch.device("cuda")))
 engine.place(0, 0)
 engine.step()
 torch.cuda.synchronize()
