@@ -63,8 +63,10 @@ from torch import Tensor
 
 quantized = load_recipe("13")
 
-KNOBS: dict[str, Any] = {}
 MAX_WIDTH, MAX_HEAD_SIZE = 32768, 256
+REGISTERS_AN_SM = 65536
+SHORT_CONTEXT, MAX_SPLITS = 384, 32  # up to this many keys, a split would not repay its merge
+LONGEST_PREFILL_GRAPH = 512  # tokens: for more, the launches no longer matter
 GROUP_SIZE = 64  # of INT8 and INT4 weights that share a scale
 Matrix = Any  # a tensor [N, K], or recipe 13's QuantizedWeight
 
@@ -158,7 +160,7 @@ def pack(weights: llama.Weights, precision: str, device: torch.device) -> Packed
     bits = loading.WEIGHT_BITS.get(precision)
 
     def move(x: Tensor, dtype: torch.dtype = T) -> Tensor:
-        return x.to(device).to(dtype, copy=x.is_cpu).contiguous()  # where it lies in a file, it may be unaligned
+        return x.to(device).to(dtype, copy=x.is_cpu).contiguous()  # in its file, it may be unaligned
 
     def layer(weight: Tensor, then: Then, gamma: Tensor | None = None, bits: int | None = bits) -> Layer:
         if bits:
@@ -201,16 +203,6 @@ struct Span {
         return part[i / SIZE][i % SIZE];
     }
 };
-
-__device__ void bulk_prefetch(const void* at, int bytes) {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(at), "r"(bytes));
-#endif
-}
-
-__device__ void prefetch_to_l2(const void* at) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
-}
 """)
 
 RESULT = Snippet(r"""
@@ -255,12 +247,10 @@ struct Result {
         } else if constexpr (THEN == SWIGLU) {
             y = y / (1.0f + expf(-y)) * __shfl_xor_sync(ALL_LANES, y, 1);
         }
-        if (to && !(THEN == SWIGLU && is_second)) {
-#if THEN == 3
-            atomicAdd(to, y);  // nothing else adds here, but this way the thread need not wait for a load
-#else
+        if (to && THEN == ADD) {  // no other thread adds here, but this way it need not wait for a load
+            atomicAdd(reinterpret_cast<float*>(to), y);
+        } else if (to && !(THEN == SWIGLU && is_second)) {
             *to = Out(y);
-#endif
         }
     }
 };
@@ -291,44 +281,26 @@ def result(layer: Layer, out: Tensor, slot: Slot | None) -> tuple[object, ...]:
 
 WEIGHTS = Snippet(
     r"""
-constexpr int WORDS = SPAN * W_BITS / 32;             // in a span of weights
+constexpr bool IS_INTEGER = W_BITS < 16;
+constexpr int WORDS = SPAN * W_BITS / 32;                 // in a span of weights
 constexpr int ROW_WORDS = 4 * ceil_div(K * W_BITS, 128);  // recipe 13 pads a row to 16 bytes
 
-// A span of one row of the matrix. The loads are marked as streaming: each weight is used once a step, and must not
-// push the activations out of the caches.
+// A span of one row of the matrix. The loads are marked as streaming: each weight is used once a step, and must
+// not push the activations out of the caches.
 struct Weights {
-    u32 word[WORDS];
+    alignas(16) u32 word[WORDS];
     float scale;
 
     __device__ void load(const void* matrix, const float* scales, i64 row, int column) {
         const u32* from = static_cast<const u32*>(matrix) + row * ROW_WORDS + column / SPAN * WORDS;
+        if constexpr (WORDS == 2) {
+            *reinterpret_cast<uint2*>(word) = __ldcs(reinterpret_cast<const uint2*>(from));
+        }
 #pragma unroll
-        for (int i = 0; i < WORDS && LOAD < 4; i += 4) {
-            if constexpr (WORDS == 2) {
-                *reinterpret_cast<uint2*>(word) = __ldcs(reinterpret_cast<const uint2*>(from));
-            } else if (LOAD == 0) {
-                *reinterpret_cast<uint4*>(word + i) = __ldcs(reinterpret_cast<const uint4*>(from + i));
-            } else if (LOAD == 1) {
-                asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(word[i]), "=r"(word[i + 1]), "=r"(word[i + 2]), "=r"(word[i + 3]) : "l"(from + i));
-            } else if (LOAD == 2) {
-                asm volatile("ld.global.cs.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(word[i]), "=r"(word[i + 1]), "=r"(word[i + 2]), "=r"(word[i + 3]) : "l"(from + i));
-            } else {
-                u64 policy;
-                asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-                asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;" : "=r"(word[i]), "=r"(word[i + 1]), "=r"(word[i + 2]), "=r"(word[i + 3]) : "l"(from + i), "l"(policy));
-            }
+        for (int i = 0; i < WORDS / 4; i++) {
+            reinterpret_cast<uint4*>(word)[i] = __ldcs(reinterpret_cast<const uint4*>(from) + i);
         }
-        scale = W_BITS < 16 ? scales[row * ceil_div(K, GROUP_SIZE) + column / GROUP_SIZE] : 1.0f;
-    }
-
-    __device__ void fetch(const u32* from) {
-        for (int i = 0; i < WORDS; i += 4) {
-            if constexpr (WORDS == 2) {
-                *reinterpret_cast<uint2*>(word) = *reinterpret_cast<const uint2*>(from);
-            } else {
-                *reinterpret_cast<uint4*>(word + i) = *reinterpret_cast<const uint4*>(from + i);
-            }
-        }
+        scale = IS_INTEGER ? scales[row * ceil_div(K, GROUP_SIZE) + column / GROUP_SIZE] : 1.0f;
     }
 
     __device__ float dot(const float (&x)[SPAN]) const {
@@ -336,10 +308,11 @@ struct Weights {
         float sum = 0.0f;
 #pragma unroll
         for (int i = 0; i < SPAN; i++) {
-            if constexpr (W_BITS < 16) {
-                sum += level<W_BITS < 16 ? W_BITS : 8>(word[i / PER_WORD], i % PER_WORD, scale) * x[i];
+            u32 bits = word[i / PER_WORD];
+            if constexpr (IS_INTEGER) {
+                sum += level<IS_INTEGER ? W_BITS : 8>(bits, i % PER_WORD, scale) * x[i];
             } else {
-                sum += unpack<T>(word[i / PER_WORD], i % PER_WORD) * x[i];
+                sum += unpack<T>(bits, i % PER_WORD) * x[i];
             }
         }
         return sum * scale;
@@ -353,7 +326,7 @@ MATVEC = Kernel(
     r"""
 constexpr int THREADS = WARPS * WARP_SIZE;
 
-// The first column of this thread's span c. A span past the end of the row reads span 0, and counts for nothing.
+// Of this thread's span c. One that lies past the end of the row reads column 0, and counts for nothing.
 __device__ bool has_span(int c) {
     return (c + 1) * THREADS * SPAN <= K || (c * THREADS + threadIdx.x) * SPAN < K;
 }
@@ -382,40 +355,14 @@ __device__ float warp_sum_rows(float (&sum)[ROWS]) {
     return sum[0];
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_AN_SM)
 matvec(const void* matrix, const float* scales, const In* input, const float* gamma, float eps,
-       const float* biases, const float* rotations, const i64* positions, Out* cache, Out* out, Sizes s,
-       const void* next, int next_lines) {
+       const float* biases, const float* rotations, const i64* positions, Out* cache, Out* out, Sizes s) {
     __shared__ float sums_of[WARPS][ROWS], squares_of[WARPS];
     int first_row = blockIdx.x * ROWS;
 
-    if (TRIGGER == 0) let_later_kernels_start();
-    extern __shared__ __align__(128) u32 tile[];
-    __shared__ u64 bar;
-#if LOAD >= 4
-    const u32* src = static_cast<const u32*>(matrix) + i64(first_row) * ROW_WORDS;
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-#endif
-#if LOAD == 4 || LOAD == 5
-#pragma unroll
-    for (int j = 0; j < ROWS * ROW_WORDS; j += 4 * THREADS) {
-        int i = j + threadIdx.x * 4;
-        if (LOAD == 4) cp_async(tile + i, src + i);
-        else asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" :: "r"(shared_address(tile + i)), "l"(src + i), "l"(policy) : "memory");
-    }
-    cp_async_commit();
-#elif LOAD >= 6
-    if (threadIdx.x == 0) {
-        u32 b = shared_address(&bar), bytes = ROWS * ROW_WORDS * 4;
-        asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" :: "r"(b) : "memory");
-        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(b), "r"(bytes) : "memory");
-        if (LOAD == 6) asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" :: "r"(shared_address(tile)), "l"(src), "r"(bytes), "r"(b), "l"(policy) : "memory");
-        else asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" :: "r"(shared_address(tile)), "l"(src), "r"(bytes), "r"(b) : "memory");
-    }
-    __syncthreads();
-#endif
+    // First all that does not depend on the kernel before. The two calls about other kernels are for rung 3.
+    let_later_kernels_start();
     Weights w[SPANS][ROWS];
     Span<float> gain[SPANS];
 #pragma unroll
@@ -432,26 +379,13 @@ matvec(const void* matrix, const float* scales, const In* input, const float* ga
     if (threadIdx.x < min(ROWS, s.N - first_row)) {
         result = Result(0, first_row + threadIdx.x, biases, rotations, positions, cache, out, s);
     }
-    if (next_lines > 0 && threadIdx.x == 0) bulk_prefetch(static_cast<const char*>(next) + blockIdx.x * next_lines, next_lines);
     wait_for_earlier_kernels();
-    if (TRIGGER == 1) let_later_kernels_start();
 
-    Span<In> raws[SPANS];
-#pragma unroll
-    for (int c = 0; c < SPANS; c++) {
-        raws[c] = Span<In>::load(input + column_of(c));
-    }
-#if LOAD == 4 || LOAD == 5
-    cp_async_wait<0>();
-    if (WORDS != 4) __syncthreads();
-#elif LOAD >= 6
-    asm volatile("{.reg .pred p; W: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], 0; @!p bra W;}" :: "r"(shared_address(&bar)) : "memory");
-#endif
     float sum[ROWS] = {};
     float squares = 0.0f;
 #pragma unroll
     for (int c = 0; c < SPANS; c++) {
-        auto raw = raws[c];
+        auto raw = Span<In>::load(input + column_of(c));
         float x[SPAN];
 #pragma unroll
         for (int i = 0; i < SPAN; i++) {
@@ -463,11 +397,9 @@ matvec(const void* matrix, const float* scales, const In* input, const float* ga
         }
 #pragma unroll
         for (int r = 0; r < ROWS; r++) {
-            if (LOAD >= 4) w[c][r].fetch(tile + r * ROW_WORDS + column_of(c) / SPAN * WORDS);
             sum[r] += w[c][r].dot(x);
         }
     }
-    if (next_lines < 0 && threadIdx.x == 0) bulk_prefetch(static_cast<const char*>(next) - int(blockIdx.x) * next_lines, -next_lines);
     float of_warp = warp_sum_rows(sum);
     squares = NORM ? warp_sum(squares) : 0.0f;
     if (lane_id() < ROWS) {
@@ -493,43 +425,91 @@ matvec(const void* matrix, const float* scales, const In* input, const float* ga
 )
 
 
-def matvec(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None, early: bool = False, next: Any = None) -> None:
+class Tile(NamedTuple):
+    span: int  # neighbouring weights that a thread takes
+    spans: int  # of each row, for each thread
+    rows: int
+    registers: int  # the most that a thread may use
+
+
+def tile_for(N: int, K: int, bits: int) -> Tile:
+    """An SM should hold as many weights as its registers allow, and a matrix have enough blocks for all SMs."""
+    span = 8 if bits >= 16 else 16
+    roomy = bits != 16
+    spans = ceil_div(K, (512 if roomy else 1024) * span)
+    if bits == 16 and N > 2048 and 1024 < K <= 2048:
+        return Tile(span, spans, 16, 128)
+    return Tile(span, spans, max(2, 8 >> (spans - 1).bit_length()), 128 if roomy else 64)
+
+
+def matvec(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None, early: bool = False) -> None:
     weight, (N, K) = layer.weight, layer.weight.shape
     if isinstance(weight, Tensor):
-        matrix, scales, bits, T, span = weight, None, 8 * weight.element_size(), weight.dtype, 8
+        matrix, scales, bits, T = weight, None, 8 * weight.element_size(), weight.dtype
     else:
-        matrix, scales, bits, T, span = weight.values, weight.scales, weight.bits, torch.float16, 16
-    kind = ["head", "qkv", "up", "o" if K == N else "down"][layer.then]
-    def knob(name: str, default: Any) -> Any:
-        return KNOBS.get(f"{kind}.{name}", KNOBS.get(name, default))
-    if bits < 16:
-        span = knob(f"span{bits}", span)
-    spans = knob("spans", min(4, ceil_div(K, 256 * span)))
-    rows = knob("rows", max(2, (16 if bits == 4 else 8) // (1 << (spans - 1).bit_length())))
+        matrix, scales, bits, T = weight.values, weight.scales, weight.bits, torch.float16
+    span, spans, rows, registers = tile_for(N, K, bits)
     warps = ceil_div(K, 32 * span * spans)
-    lines = int(knob("mb", 0) * 2**20 / ceil_div(N, rows) / 128) * 128 if next is not None else 0
+    defines: dict[str, Any] = {"T": T, "W_BITS": bits, "GROUP_SIZE": GROUP_SIZE, "In": x.dtype, "Out": out.dtype}
+    defines |= {"K": K, "SPAN": span, "SPANS": spans, "ROWS": rows, "WARPS": warps}
+    defines |= {"BLOCKS_AN_SM": min(16, REGISTERS_AN_SM // (32 * warps * registers))}
+    arguments = (matrix, scales, x, layer.gamma, layer.eps, *result(layer, out, slot))
     MATVEC(
         ceil_div(N, rows),
         32 * warps,
-        (matrix, scales, x, layer.gamma, layer.eps, *result(layer, out, slot), next if lines else None, lines),
+        arguments,
         early=early,
-        shared=rows * K * bits // 8 if knob("load", 0) >= 4 else 0,
-        W_BITS=bits, T=T, K=K, GROUP_SIZE=GROUP_SIZE, SPAN=span, SPANS=spans, ROWS=rows, WARPS=warps,
-        In=x.dtype, Out=out.dtype, NORM=layer.gamma is not None, THEN=layer.then,
-        LOAD=knob("load", 0), BLOCKS=knob("blocks", max(1, knob("resident", 32 if bits > 8 else 16) // warps)), TRIGGER=knob("trigger", 0),
+        NORM=layer.gamma is not None,
+        THEN=layer.then,
+        **defines,
     )
 
 
 # ---- Rung 2: a long context is split ------------------------------------------------------------------------
+# Rung 1 gives attention a block a head. With few keys nothing is quicker, since only latency counts. With
+# thousands, most SMs stand idle, and the heads of a group each read the same keys. Recipe 02 has the cure for
+# both: a block takes several heads of a group through one split of the keys, and a second kernel merges.
+#
+#      short    head 0  [ keys 0 .. position ] -> a          long    heads 0-3  [ split 0 | split 1 | .. ] -> merge
+#               head 1  [ keys 0 .. position ] -> a                  heads 4-7  [ split 0 | split 1 | .. ] -> merge
+#
+# The host counts the steps that it has queued, so it can choose between two graphs without asking the GPU.
+
+PARTS = Snippet(r"""
+struct Merged {
+    float m, l, O;
+};
+
+// One element of the output, from COUNT softmaxes over different keys.
+template <int COUNT>
+__device__ Merged merge_parts(const float* m, const float* l, const float* O, int stride, int O_stride) {
+    Merged all = {m[0], 0.0f, 0.0f};
+#pragma unroll
+    for (int part = 1; part < COUNT; part++) {
+        all.m = max(all.m, m[part * stride]);
+    }
+#pragma unroll
+    for (int part = 0; part < COUNT; part++) {
+        float weight = fast_exp2(m[part * stride] - all.m);
+        all.l += weight * l[part * stride];
+        all.O += weight * O[part * O_stride];
+    }
+    return all;
+}
+""")
 
 ATTEND = Kernel(
     r"""
-// A block takes HEADS query heads of one group through one split of their keys. LANES neighbouring lanes share a
-// key, a span each, and run an online softmax (recipe 01) over their own keys. All are merged at the end.
+// A block takes HEADS query heads through one split of their keys. A team of LANES neighbouring lanes shares a
+// key, a span each, and runs an online softmax (recipe 01) over its own keys, KEYS at a time.
 constexpr int THREADS = WARPS * WARP_SIZE;
 constexpr int TEAMS = THREADS / LANES;
 constexpr int LINE = 128 / sizeof(T);  // elements in a cache line
 constexpr float LOWEST = -3e38f;       // m before the first key: with -inf, m - m_new would be NaN
+
+__device__ void prefetch_to_l2(const void* line) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
 
 // Over the lanes of a warp that hold the same span of different keys.
 __device__ float sum_over_teams(float x) {
@@ -542,7 +522,7 @@ __device__ float sum_over_teams(float x) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 attend(const T* queries, const T* cache, const i64* position, T* out, float* partial, int group, int context,
-       float scale_log2, const void* next, int next_lines) {
+       float scale_log2) {
     __shared__ float m_of[HEADS][WARPS], l_of[HEADS][WARPS], O_of[HEADS][WARPS][D];
     int first_head = blockIdx.x * HEADS;
     int length = *position + 1;
@@ -551,11 +531,9 @@ attend(const T* queries, const T* cache, const i64* position, T* out, float* par
     const T* keys = cache + (i64(first_head / group) * context + blockIdx.y * each) * D;
     const T* values = keys + i64(gridDim.x * HEADS / group) * context * D;
 
-    // The cache's newest row is not written yet, so no load may start. But the rows can be on their way to L2.
+    // In rung 3 the cache's newest row is not written yet, so no load may start. A prefetch is safe.
     let_later_kernels_start();
-    if (next_lines == 1 && threadIdx.x < 2 && count > 0) bulk_prefetch(threadIdx.x ? keys : values, count * D * sizeof(T));
-    if (next_lines > 1)
-    for (int i = threadIdx.x * next_lines; i < count * D; i += THREADS * next_lines) {
+    for (int i = threadIdx.x * LINE; i < count * D; i += THREADS * LINE) {
         prefetch_to_l2(keys + i);
         prefetch_to_l2(values + i);
     }
@@ -609,6 +587,7 @@ attend(const T* queries, const T* cache, const i64* position, T* out, float* par
         }
     }
 
+    // Merge the teams of each warp, and then the warps.
 #pragma unroll
     for (int h = 0; h < HEADS; h++) {
         float m_warp = warp_max(m[h]);
@@ -644,28 +623,7 @@ attend(const T* queries, const T* cache, const i64* position, T* out, float* par
     }
 }
 """,
-    uses=[SPANS, PARTS := Snippet(r"""
-struct Merged {
-    float m, l, O;
-};
-
-// One element of the output, from PARTS softmaxes over different keys.
-template <int PARTS>
-__device__ Merged merge_parts(const float* m, const float* l, const float* O, int stride, int O_stride) {
-    Merged all = {m[0], 0.0f, 0.0f};
-#pragma unroll
-    for (int part = 1; part < PARTS; part++) {
-        all.m = max(all.m, m[part * stride]);
-    }
-#pragma unroll
-    for (int part = 0; part < PARTS; part++) {
-        float weight = fast_exp2(m[part * stride] - all.m);
-        all.l += weight * l[part * stride];
-        all.O += weight * O[part * O_stride];
-    }
-    return all;
-}
-""")],
+    uses=[SPANS, PARTS],
 )
 
 MERGE = Kernel(
@@ -683,22 +641,53 @@ extern "C" __global__ void __launch_bounds__(D, 1) merge(const float* partial, T
 )
 
 
+def attention_plan(config: llama.Config, sm_count: int, split: bool) -> tuple[int, int, int, int]:
+    """A block's heads, the splits, a block's warps, and the keys that a team loads at once."""
+    if not split:
+        return 1, 1, 16, 2
+    heads = max(n for n in range(1, 5) if config.heads // config.kv_heads % n == 0)  # more would not fit registers
+    return heads, min(ceil_div(2 * sm_count * heads, config.heads), MAX_SPLITS), 8, 4
+
+
 def attend(qkv: Tensor, slot: Slot, split: bool, early: bool) -> Tensor:
     config, T, device = slot.model.config, qkv.dtype, qkv.device
     d, group = config.head_size, config.heads // config.kv_heads
-    heads, splits, warps, keys = 1, 1, KNOBS.get("a.warps", 8), KNOBS.get("a.keys", 4)
-    if split:
-        heads = KNOBS.get("l.heads", max(n for n in range(1, 5) if group % n == 0))
-        splits = KNOBS.get("l.splits", min(max(card_of(device).sm_count * heads // config.heads, 2), 32))
-        warps, keys = KNOBS.get("l.warps", 8), KNOBS.get("l.keys", 4)
+    heads, splits, warps, keys = attention_plan(config, card_of(device).sm_count, split)
     out = empty((1, config.heads * d), T, device)
     parts = empty((config.heads, splits, d + 2), torch.float32, device) if split else None
-    arguments = (qkv, slot.cache, slot.positions, out, parts, group, config.context, math.log2(math.e) / d**0.5, None, KNOBS.get("kv", 64))
-    lanes = 1 << (d // 8 - 1).bit_length()
-    ATTEND((config.heads // heads, splits), 32 * warps, arguments, early=early, T=T, D=d, SPAN=8, LANES=lanes, HEADS=heads, WARPS=warps, KEYS=keys)
+    ATTEND(
+        (config.heads // heads, splits),
+        32 * warps,
+        (qkv, slot.cache, slot.positions, out, parts, group, config.context, math.log2(math.e) / math.sqrt(d)),
+        early=early,
+        T=T,
+        D=d,
+        SPAN=8,
+        LANES=power_of_two_from(d // 8),
+        HEADS=heads,
+        WARPS=warps,
+        KEYS=keys,
+    )
     if split:
         MERGE(config.heads, d, (parts, out), early=early, T=T, D=d, SPLITS=splits)
     return out
+
+
+def power_of_two_from(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+# ---- Rung 3: overlapped -------------------------------------------------------------------------------------
+# The same kernels, launched with early=True [3]. Once every block of a kernel has begun, the blocks of the next
+# may take each place on an SM that falls free. They fill its registers with weights, and only then wait:
+#
+#      in turn      | load gate_up ...... | use |  launch  | load down ... | use |      memory is idle between
+#      overlapped   | load gate_up ...... | use |
+#                                       | load down ... | use |                        and here it never is
+#
+# A block may now be running while several earlier kernels still are. So before its wait it reads only what no
+# kernel of the step writes: weights, gains, angles and the position. `advance` changes the position, and it and
+# `embed` are launched plainly, which fences one step from the next.
 
 
 # ---- Prefill: the same layers on many tokens ----------------------------------------------------------------
@@ -764,7 +753,7 @@ def gemm(layer: Layer, x: Tensor) -> Tensor:
     return dispatch.linear(x, weight, out_dtype=torch.float32)
 
 
-def batched(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None, next: Any = None) -> None:
+def batched(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None) -> None:
     grid = len(x), ceil_div(layer.weight.shape[0], THREADS)
     EPILOGUE(grid, THREADS, (gemm(layer, x), *result(layer, out, slot)), THEN=layer.then, Out=out.dtype)
 
@@ -788,10 +777,8 @@ def transform(
     config, T = model.config, model.tokens.dtype
     qkv, hidden = (empty((len(x), width), T, x.device) for width in (config.qkv_rows, config.hidden))
     for i, block in enumerate(model.blocks):
-        M = lambda w: w if isinstance(w, Tensor) else w.values
-        up = M(block.gate_up.weight)
-        apply(block.qkv, x, qkv, slots[i], next=up)
-        apply(block.projection, attention(i, qkv), x, next=up.flatten()[int(abs(KNOBS.get("qkv.mb", 0)) * 2**19):])
+        apply(block.qkv, x, qkv, slots[i])
+        apply(block.projection, attention(i, qkv), x)
         apply(block.gate_up, x, hidden)
         apply(block.down, hidden, x)
 
@@ -820,8 +807,6 @@ extern "C" __global__ void advance(const i64* token, i64* position, i64* ids, in
     ids[*position] = *token;
 }
 """)
-
-SHORT_CONTEXT = 512
 
 
 class Engine:
@@ -852,10 +837,10 @@ class Engine:
         self._seed.fill_(sampling.seed)
         self.ids[: len(ids)] = torch.tensor(ids, device="cpu")
         n = len(ids) - 1
-        if self._graphs and 0 < n <= SHORT_CONTEXT:
+        if self._graphs and 0 < n <= LONGEST_PREFILL_GRAPH:
             # A graph has one size, so round up. The extra tokens are stale ids, which the causal mask hides from
             # the prompt, and whose cache slots the steps overwrite before reading them.
-            n = min(max(1 << (n - 1).bit_length(), 16), self.context)
+            n = min(power_of_two_from(max(n, 16)), self.context)
             self._graphs.run(("prefill", n), partial(self._prefill, n))
         elif n:
             self._prefill(n)
@@ -868,7 +853,7 @@ class Engine:
         self._length = position + 1
 
     def step(self) -> None:
-        split = self._split and self._length > KNOBS.get("short", SHORT_CONTEXT)
+        split = self._split and self._length > SHORT_CONTEXT
         self._length += 1
         if self._graphs:
             self._graphs.run(("step", split, self._sampling._replace(seed=0)), partial(self._step, split))

@@ -31,12 +31,7 @@ def _queries(
     rotated = llama.rotate(heads[:, :-kv_heads], rotation).to(x.dtype)
     keys[:, :, positions] = rotated[:, -kv_heads:]
     values[:, :, positions] = heads[:, -kv_heads:]
-    return rotated[:, :-kv_heads]
-
-
-def _attend(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-    """One token's queries. Those of a group are rows of one problem, so their keys are read once."""
-    return F.scaled_dot_product_attention(q.reshape(1, keys.shape[1], -1, q.shape[-1]), keys, values, mask)
+    return rotated[:, :-kv_heads].contiguous()
 
 
 def _rest(x: Tensor, attended: Tensor, block: llama.Block, eps: float) -> Tensor:
@@ -64,17 +59,20 @@ def torch_in_a_graph(
     caches = [(like.new_zeros(shape), like.new_zeros(shape)) for _ in weights.blocks]
     rotations = llama.rotations(config, len(slots)).to(like.device, torch.float32)
     ids, position, graphs = torch.zeros_like(slots), slots.new_zeros(1), Graphs(like.device)
-    parts: list[Callable[..., Any]] = [_embed, _queries, _attend, _rest, _choose]
+    parts: list[Callable[..., Any]] = [_embed, _queries, _rest, _choose]
     if compiled:  # a part at a time: all blocks share one compilation, and a longer cache repeats only a little
         options: dict[str, Any] = {"coordinate_descent_tuning": True}
         parts = [torch.compile(part, fullgraph=True, dynamic=False, options=options) for part in parts]
 
-    def attend_causally(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    def attend(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        """Compiling this would change nothing: it is one call of a library's kernel."""
+        if q.shape[2] == 1:
+            return F.scaled_dot_product_attention(q, keys, values, mask, enable_gqa=True)
         k, v = keys[:, :, :n], values[:, :, :n]
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
 
     def run(positions: Tensor, *parts: Callable[..., Any]) -> None:
-        embed, queries, attend, rest, choose = parts
+        embed, queries, rest, choose = parts
         x, rotation, mask = embed(ids, positions, weights.tokens, rotations, slots)
         for block, (keys, values) in zip(weights.blocks, caches):
             q = queries(x, block, keys, values, positions, rotation, config.eps)
@@ -82,7 +80,7 @@ def torch_in_a_graph(
         choose(x, weights.final_norm, weights.head, config.eps, ids, position)
 
     def prefill() -> None:
-        run(slots[:n], _embed, _queries, attend_causally, _rest, _choose)
+        run(slots[:n], _embed, _queries, _rest, _choose)
 
     def generate() -> list[int]:
         position.fill_(n - 1)

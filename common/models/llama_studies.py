@@ -20,7 +20,8 @@ from .subject import NEW_TOKENS, PROMPT, Subject, verified_peer
 
 LONG_CONTEXT = 8192
 FORCED_STEPS = 8  # whose logits are verified
-SMALL, LARGE = ("Llama-3.2-1B", llama.LLAMA_3_2_1B), ("Llama-3-8B", llama.LLAMA_3_8B)
+SMALL = "Llama-3.2-1B", llama.LLAMA_3_2_1B, NEW_TOKENS
+LARGE = "Llama-3-8B", llama.LLAMA_3_8B, NEW_TOKENS // 4
 LAPS = 3  # of the race: a generation is long enough to be its own average
 
 
@@ -45,31 +46,31 @@ class LlamaRecipe(ModelRecipe):
                 yield from self.shape(session, *LARGE, [PROMPT])
 
     def shape(
-        self, session: Session, name: str, config: llama.Config, prompts: Sequence[int]
+        self, session: Session, name: str, config: llama.Config, count: int, prompts: Sequence[int]
     ) -> Iterator[Table | Finding]:
         device, chosen = session.device, demo.precisions(session.flags)
         precision, *others = chosen if len(chosen) == 1 else ("bf16", "int8", "int4")
-        config = replace(config, context=max(prompts) + NEW_TOKENS)
+        config = replace(config, context=max(prompts) + count)
         label, dtype = f"RANDOM WEIGHTS of {name}'s shape", PRECISIONS[precision]
         self._precompile(session, config, prompts, [precision, *others])
         with making_room(2 * config.parameters, config.cache_elements, precision, device):
             subject = Subject.random(label, config, self.family, device=device, dtype=dtype)
             packed = self.pack(subject.weights, precision, device)
         for prompt in prompts:
-            yield self._against_peers(session, subject, packed, precision, prompt)
+            yield self._against_peers(session, subject, packed, precision, prompt, count)
         if not session.flags.rung:
             bandwidth = measure_ceilings(device).read_gb_s
-            rows = [self._rate(subject, packed, precision, bandwidth)]
+            rows = [self._rate(subject, packed, precision, count, bandwidth)]
             for other in others:
                 del packed
                 packed = self.pack(subject.weights, other, device)
-                rows.append(self._rate(subject, packed, other, bandwidth))
+                rows.append(self._rate(subject, packed, other, count, bandwidth))
             columns = ["precision", "tokens/s", "us a token", "matrices", "bandwidth used"]
             note = f"Bandwidth used: the matrices' bytes a second, over a plain read's {bandwidth:.0f} GB/s."
             yield Finding(f"The best rung in each precision: {label}", columns, rows, note)
 
     def _against_peers(
-        self, session: Session, subject: Subject, packed: Any, precision: str, prompt: int
+        self, session: Session, subject: Subject, packed: Any, precision: str, prompt: int, count: int
     ) -> Table:
         ids, is_long = subject.ids[:prompt], prompt > PROMPT
         rows: list[Row] = []
@@ -77,29 +78,31 @@ class LlamaRecipe(ModelRecipe):
         for rung in self._rungs(session.flags):
             with reported(Row(rung.name, rung.idea), rows) as row:
                 forced = subject.ids[: prompt + FORCED_STEPS]
-                engine, generate = self._verify(row, rung, packed, precision, forced, prompt, NEW_TOKENS)
+                engine, generate = self._verify(row, rung, packed, precision, forced, prompt, count)
                 entries.append((row, _decoding(engine, ids, generate()) if is_long else generate))
 
         def expect(new: list[int]) -> Tensor:
-            return llama.forward(subject.weights, ids + new, torch.float32, NEW_TOKENS)
+            return llama.forward(subject.weights, ids + new, torch.float32, count)
 
         for name, compiled in (("torch ops in a graph", False), ("torch.compile in a graph", True)):
-            prepare = partial(llama_peers.torch_in_a_graph, subject.weights, ids, NEW_TOKENS, compiled, is_long)
+            prepare = partial(llama_peers.torch_in_a_graph, subject.weights, ids, count, compiled, is_long)
             row, peer = verified_peer(name, prepare, expect, precision)
             rows.append(row)
             if peer:
                 entries.append((row, peer))
-        trials.time_rows(entries, NEW_TOKENS, LAPS)
+        trials.time_rows(entries, count, LAPS)
         work = f"after {prompt} in the cache" if is_long else f"after a prompt of {prompt}"
-        case = f"{subject.label}, {precision}, {NEW_TOKENS} tokens {work}, greedy; wall clock a token"
+        case = f"{subject.label}, {precision}, {count} tokens {work}, greedy; wall clock a token"
         return Table(
             "decode", case + (" (peers in fp16)" if precision.startswith("int") else ""), rows, "tokens/s"
         )
 
-    def _rate(self, subject: Subject, packed: Any, precision: str, bandwidth: float) -> list[str | float]:
+    def _rate(
+        self, subject: Subject, packed: Any, precision: str, count: int, bandwidth: float
+    ) -> list[str | float]:
         row, forced = Row(precision), subject.ids[: PROMPT + FORCED_STEPS]
-        engine, generate = self._verify(row, self._best(packed), packed, precision, forced, PROMPT, NEW_TOKENS)
-        microseconds = trials.race([generate], LAPS)[0].microseconds / NEW_TOKENS
+        engine, generate = self._verify(row, self._best(packed), packed, precision, forced, PROMPT, count)
+        microseconds = trials.race([generate], LAPS)[0].microseconds / count
         share = f"{engine.bytes_a_token / microseconds / (1e3 * bandwidth):.0%}"
         return [precision, 1e6 / microseconds, microseconds, format_bytes(engine.bytes_a_token), share]
 
