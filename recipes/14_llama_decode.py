@@ -53,10 +53,10 @@ from kernel_cookbook.inputs import ceil_div
 from kernel_cookbook.kernel import Kernel, Snippet
 from kernel_cookbook.loader import load_recipe
 from kernel_cookbook.memory import empty
-from kernel_cookbook.models import PRECISIONS, Model, Sampling, llama, loading
+from kernel_cookbook.models import PRECISIONS, Model, llama, loading
 from kernel_cookbook.models.checkpoint import Checkpoint
-from kernel_cookbook.models.graphs import Graphs
 from kernel_cookbook.models.llama_studies import LlamaRecipe
+from kernel_cookbook.models.sequence import SequenceEngine
 
 import torch
 from torch import Tensor
@@ -66,7 +66,6 @@ quantized = load_recipe("13")
 MAX_WIDTH, MAX_HEAD_SIZE = 32768, 256
 REGISTERS_AN_SM = 65536
 SHORT_CONTEXT, MAX_SPLITS = 384, 32  # up to this many keys, a split would not repay its merge
-LONGEST_PREFILL_GRAPH = 512  # tokens: for more, the launches no longer matter
 GROUP_SIZE = 64  # of INT8 and INT4 weights that share a scale
 Matrix = Any  # a tensor [N, K], or recipe 13's QuantizedWeight
 
@@ -452,17 +451,10 @@ def matvec(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None, early
     warps = ceil_div(K, 32 * span * spans)
     defines: dict[str, Any] = {"T": T, "W_BITS": bits, "GROUP_SIZE": GROUP_SIZE, "In": x.dtype, "Out": out.dtype}
     defines |= {"K": K, "SPAN": span, "SPANS": spans, "ROWS": rows, "WARPS": warps}
+    defines |= {"NORM": layer.gamma is not None, "THEN": layer.then}
     defines |= {"BLOCKS_AN_SM": min(16, REGISTERS_AN_SM // (32 * warps * registers))}
     arguments = (matrix, scales, x, layer.gamma, layer.eps, *result(layer, out, slot))
-    MATVEC(
-        ceil_div(N, rows),
-        32 * warps,
-        arguments,
-        early=early,
-        NORM=layer.gamma is not None,
-        THEN=layer.then,
-        **defines,
-    )
+    MATVEC(ceil_div(N, rows), 32 * warps, arguments, early=early, **defines)
 
 
 # ---- Rung 2: a long context is split ------------------------------------------------------------------------
@@ -655,26 +647,13 @@ def attend(qkv: Tensor, slot: Slot, split: bool, early: bool) -> Tensor:
     heads, splits, warps, keys = attention_plan(config, card_of(device).sm_count, split)
     out = empty((1, config.heads * d), T, device)
     parts = empty((config.heads, splits, d + 2), torch.float32, device) if split else None
-    ATTEND(
-        (config.heads // heads, splits),
-        32 * warps,
-        (qkv, slot.cache, slot.positions, out, parts, group, config.context, math.log2(math.e) / math.sqrt(d)),
-        early=early,
-        T=T,
-        D=d,
-        SPAN=8,
-        LANES=power_of_two_from(d // 8),
-        HEADS=heads,
-        WARPS=warps,
-        KEYS=keys,
-    )
+    lanes = 1 << (d // 8 - 1).bit_length()
+    sizes: dict[str, Any] = {"D": d, "SPAN": 8, "LANES": lanes, "HEADS": heads, "WARPS": warps, "KEYS": keys}
+    arguments = (qkv, slot.cache, slot.positions, out, parts, group, config.context, math.log2(math.e) / d**0.5)
+    ATTEND((config.heads // heads, splits), 32 * warps, arguments, early=early, T=T, **sizes)
     if split:
         MERGE(config.heads, d, (parts, out), early=early, T=T, D=d, SPLITS=splits)
     return out
-
-
-def power_of_two_from(n: int) -> int:
-    return 1 << (n - 1).bit_length()
 
 
 # ---- Rung 3: overlapped -------------------------------------------------------------------------------------
@@ -809,75 +788,41 @@ extern "C" __global__ void advance(const i64* token, i64* position, i64* ids, in
 """)
 
 
-class Engine:
-    """What the generation loop drives: see `Engine` in common/models/generation.py. The ids must be in range."""
+class Engine(SequenceEngine):
+    """What the generation loop drives. As in recipe 08, all that changes between steps lives on the device."""
 
     def __init__(self, model: Packed, split: bool = False, early: bool = False, graphs: bool = True) -> None:
         config, device = model.config, model.tokens.device
         if early and card_of(device).arch < EARLY_LAUNCH_ARCH:
             raise Unsupported("programmatic dependent launch needs compute capability 9.0")
-        self.model, self.device, self._split, self._early = model, device, split, early
-        self.vocabulary, self.context = config.vocabulary, config.context
-        self._graphs = Graphs(device) if graphs and device.type == "cuda" else None
-        self._sampling, self._length = Sampling(), 0
-
+        super().__init__(device, config.vocabulary, config.context, graphs)
+        self.model, self._split, self._early = model, split, early
         cache_shape = (config.layers, 2, config.kv_heads, config.context, config.head_size)
         self.cache = empty(cache_shape, model.tokens.dtype, device)
-        self.ids = empty((config.context,), torch.int64, device).zero_()
-        self.step_logits = empty((1, config.vocabulary), torch.float32, device)
-        self._token, self._position, self._seed = (empty((1,), torch.int64, device).zero_() for _ in range(3))
         self._all_positions = torch.arange(config.context, device=device)
-
         self.multiply_adds_a_token = config.parameters
         self.bytes_a_token = sum(layer.weight.nbytes for block in [*model.blocks, [model.head]] for layer in block)
 
-    def start(self, ids: Sequence[int], sampling: Sampling) -> None:
-        """Prefill takes all but the last id. The first step takes that, so prefill needs no head."""
-        self._sampling = sampling
-        self._seed.fill_(sampling.seed)
-        self.ids[: len(ids)] = torch.tensor(ids, device="cpu")
-        n = len(ids) - 1
-        if self._graphs and 0 < n <= LONGEST_PREFILL_GRAPH:
-            # A graph has one size, so round up. The extra tokens are stale ids, which the causal mask hides from
-            # the prompt, and whose cache slots the steps overwrite before reading them.
-            n = min(power_of_two_from(max(n, 16)), self.context)
-            self._graphs.run(("prefill", n), partial(self._prefill, n))
-        elif n:
-            self._prefill(n)
-        self.place(ids[-1], len(ids) - 1)
-
-    def place(self, token: int, position: int) -> None:
-        self._token.fill_(token)
-        self._position.fill_(position)
-        self.ids[position].fill_(token)
-        self._length = position + 1
-
-    def step(self) -> None:
-        split = self._split and self._length > SHORT_CONTEXT
-        self._length += 1
-        if self._graphs:
-            self._graphs.run(("step", split, self._sampling._replace(seed=0)), partial(self._step, split))
-        else:
-            self._step(split)
-
-    def logits(self, ids: Sequence[int]) -> Tensor:
-        self.ids[: len(ids)] = torch.tensor(ids, device="cpu")
-        return head_logits(self.model, self._prefill(len(ids)))
-
-    def _prefill(self, n: int) -> Tensor:
+    def prefill(self, n: int) -> Tensor:
         x = embed(self.model, self.ids[:n])
         slots = [Slot(self.model, self._all_positions, cache) for cache in self.cache]
         transform(self.model, x, slots, lambda i, qkv: attend_batched(qkv, slots[i]))
         return x
 
+    def logits(self, ids: Sequence[int]) -> Tensor:
+        return head_logits(self.model, self.prefill(self.load(ids)))
+
+    def step(self) -> None:
+        self.queue_step(self._step, self._split and self.length > SHORT_CONTEXT)
+
     def _step(self, split: bool) -> None:
-        x, apply = embed(self.model, self._token), partial(matvec, early=self._early)
-        slots = [Slot(self.model, self._position, cache) for cache in self.cache]
+        x, apply = embed(self.model, self.token), partial(matvec, early=self._early)
+        slots = [Slot(self.model, self.position, cache) for cache in self.cache]
         transform(self.model, x, slots, lambda i, qkv: attend(qkv, slots[i], split, self._early), apply)
         apply(self.model.head, x, self.step_logits)
-        settings = {**self._sampling._asdict(), "seed": self._seed}
-        load_recipe("09").sample(self.step_logits, **settings, offset=self._position, out=self._token)
-        ADVANCE(1, 1, (self._token, self._position, self.ids, self.context))
+        settings = {**self.sampling._asdict(), "seed": self.seed}
+        load_recipe("09").sample(self.step_logits, **settings, offset=self.position, out=self.token)
+        ADVANCE(1, 1, (self.token, self.position, self.ids, self.context))
 
 
 # ---- The recipe's function, and the run ---------------------------------------------------------------------

@@ -9,6 +9,7 @@ chat         a conversation to a prompt               studies         the tables
 loading      precision, device and memory             llama_studies   those on the shapes of larger models
 generation   the loop that drives an engine           serving_*       those of recipe 15
 graphs       records and replays an engine's work     demo            a model recipe's flags, and --prompt
+sequence     an engine's ids, position and seed
 requests     what a server of many prompts is asked
 progress     what the simulator is doing
 model        what kc.from_pretrained returns
