@@ -138,15 +138,16 @@ def arithmetic(op: Op) -> Step:
     return op.compute(function, *[type] * len(op.operands))
 
 
-@instruction("dp4a")
-def dp4a(op: Op) -> Step:
-    """c plus the dot product of the four bytes of a with the four bytes of b."""
-    a_byte, b_byte = (DTYPES[op.require("s32", "u32")[0] + "8"] for _ in range(2))
-    op.flops = 8
+@instruction("dp4a", "dp2a.lo", "dp2a.hi")
+def dot_product(op: Op) -> Step:
+    """dp4a: c plus the dot product of the four bytes of a and of b. dp2a: of a's two halves and two bytes of b."""
+    terms, skipped = 4 if op.opcode == "dp4a" else 2, 2 if op.opcode == "dp2a.hi" else 0
+    a_part, b_byte = (DTYPES[op.require("s32", "u32")[0] + str(bits)] for bits in (32 // terms, 8))
+    op.flops = 2 * terms
 
     def dot(a: Array, b: Array, c: Array) -> Array:
-        a, b = a[:, :, None].view(a_byte), b[:, :, None].view(b_byte)
-        return sum((np.multiply(a[:, :, i], b[:, :, i], dtype=np.int32) for i in range(4)), c)
+        a, b = a[:, :, None].view(a_part), b[:, :, None].view(b_byte)[:, :, skipped:]
+        return sum((np.multiply(a[:, :, i], b[:, :, i], dtype=np.int32) for i in range(terms)), c)
 
     return op.compute(dot, "s32", "b32", "b32", "s32")
 
