@@ -864,7 +864,7 @@ RUNGS = [
     Rung("split", "a long context on all SMs", partial(Engine, split=True)),
     Rung("overlapped", "weights load before the input exists", partial(Engine, split=True, early=True)),
 ]
-RECIPE = LlamaRecipe(RUNGS, pack, reference, check_sizes, from_pretrained).recipe()
+RECIPE = LlamaRecipe(RUNGS, pack, reference, check_sizes, from_pretrained, short_context=SHORT_CONTEXT).recipe()
 
 if __name__ == "__main__":
     main(RECIPE)

@@ -31,9 +31,19 @@ class LlamaRecipe(ModelRecipe):
 
     reference: Callable[..., Tensor]
     family: Family = LLAMA
+    short_context: int = 1  # up to this many keys, all rungs launch the same kernels
 
     def _expect(self, packed: Any, ids: Sequence[int], last: int) -> Tensor:
         return self.reference(packed, ids, last)
+
+    def checks(self, session: Session) -> Iterator[Table]:
+        """Also across the end of a short context. Without --check, the simulator leaves that to the counts."""
+        flags, config, prompt = session.flags, self.family.checked, self.short_context
+        rungs, precisions = self._rungs(flags), demo.precisions(flags)
+        yield self._check(session, config, 5, rungs[:1] if session.simulated else rungs, precisions)
+        if flags.check or not session.simulated:
+            precisions = [demo.main_precision(flags)] if session.simulated else precisions
+            yield self._check(session, replace(config, context=prompt + 2), prompt, rungs, precisions)
 
     def speed(self, session: Session) -> Iterator[Any]:
         """The checkpoint; or, with --compile or --full and no --model, the larger shapes."""

@@ -112,16 +112,22 @@ class ModelRecipe:
 
     def checks(self, session: Session) -> Iterator[Table]:
         """Prefill, teacher-forced steps and free generation, for every rung in every precision."""
-        subject = Subject.random("a tiny random model", self.family.checked, self.family)
+        yield self._check(
+            session, self.family.checked, 5, self._rungs(session.flags), demo.precisions(session.flags)
+        )
+
+    def _check(
+        self, session: Session, config: Any, prompt: int, rungs: Sequence[Rung], precisions: Sequence[str]
+    ) -> Table:
+        subject = Subject.random(f"a tiny random model, after a prompt of {prompt}", config, self.family)
         rows: list[Row] = []
-        rungs = self._rungs(session.flags)
-        self._precompile(session, self.family.checked, [5])
-        for precision in demo.precisions(session.flags):
+        self._precompile(session, config, [prompt], precisions)
+        for precision in precisions:
             packed = self.pack(subject.weights, precision, session.device)
             for rung in rungs:
                 with reported(Row(f"{rung.name} {precision}", rung.idea), rows) as row:
-                    run_guarded(self._verify, row, rung, packed, precision, subject.ids[:7], 5, 2)
-        yield Table("decode", subject.label, rows, kind="checked")
+                    run_guarded(self._verify, row, rung, packed, precision, subject.ids[: prompt + 2], prompt, 2)
+        return Table("decode", subject.label, rows, kind="checked")
 
     def counts(self, session: Session) -> Iterator[Table | Finding]:
         if not session.simulated or session.flags.check:
