@@ -252,21 +252,25 @@ def test_the_context_is_capped_unless_asked_for(tmp_path):
         kc.from_pretrained(write_checkpoint(tmp_path / "gpt2"), context=8)
 
 
-def test_check_passes(device, tmp_path):
-    where = ["--simulate", "--dtype", "fp16", "--rung", "overlapped"] if device.type == "cpu" else []
+@pytest.fixture
+def split_early(monkeypatch):
+    """The checks then reach a long context within a few tokens."""
+    monkeypatch.setattr(recipe, "SHORT_CONTEXT", 5)
+    monkeypatch.setitem(vars(recipe.RECIPE.demo.__self__), "short_context", 5)
+
+
+def test_check_passes(device, tmp_path, split_early):
+    where = ["--simulate", "--dtype", "fp32", "--rung", "overlapped"] if device.type == "cpu" else []
     assert run("--check", "--json", tmp_path / "out.json", *where) == 0
     statuses = re.findall(r'"status": "(\w+)"', json.dumps(json.loads((tmp_path / "out.json").read_text())))
     assert len(statuses) == (2 if where else 30) and set(statuses[:2]) == {"ok"}
 
 
-def test_a_wrong_split_fails_the_check(monkeypatch, capsys):
+def test_a_wrong_split_fails_the_check(monkeypatch, capsys, split_early):
     attend = recipe.attend
-    monkeypatch.setattr(
-        recipe, "attend", lambda qkv, slot, split, early: attend(qkv * (1 + split), slot, split, early)
-    )
-    monkeypatch.setattr(recipe, "SHORT_CONTEXT", 5)
-    assert run("--simulate", "--rung", "split", "--dtype", "fp16") == 1
-    assert "split fp16 FAILED" in capsys.readouterr().out
+    monkeypatch.setattr(recipe, "attend", lambda q, slot, split, early: attend(q + split, slot, split, early))
+    assert run("--simulate", "--check", "--rung", "split", "--dtype", "fp32") == 1
+    assert "split fp32 FAILED" in capsys.readouterr().out
 
 
 def test_chat_writes_only_the_answer_and_needs_no_transformers(tmp_path, capsys, monkeypatch):
