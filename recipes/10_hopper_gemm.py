@@ -435,10 +435,33 @@ __device__ void store_staged(const float (&sums)[BN / 2], Ring& ring, const Tens
     }
 }
 
+// TMA cannot store rows that start off 16-byte boundaries, as those of GPT-2's 50257 logits do. A box still helps:
+// it lets the warp store neighbouring columns of one row together.
+__device__ void store_unaligned(const float (&sums)[BN / 2], Ring& ring, OUT* c, const Problem& p, int m, int n) {
+    OUT* box = ring.staging[warp_id() - 4][0];
+#pragma unroll
+    for (int left = 0; left < BN; left += BOX_COLUMNS) {
+        __syncwarp();  // every lane has read what the box last held
+        fill_box(box, sums + left / 2);
+        __syncwarp();  // the box is whole
+#pragma unroll 8
+        for (int i = 0; i < 16 * BOX_COLUMNS; i += WARP_SIZE) {
+            int row = i / BOX_COLUMNS;
+            int column = i % BOX_COLUMNS + lane_id();
+            OUT value = *reinterpret_cast<OUT*>(swizzled(box, row, column * sizeof(OUT)));
+            if (m + row < p.M && n + left + column < p.N) {
+                c[i64(m + row) * p.N + n + left + column] = value;
+            }
+        }
+    }
+}
+
 __device__ void store_strip(const float (&sums)[BN / 2], Ring& ring, const TensorMap& c_map, OUT* c,
                             const Problem& p, int m, int n) {
-    if constexpr (STAGED) {
+    if constexpr (STAGED && ALIGNED) {
         store_staged(sums, ring, c_map, m, n);
+    } else if constexpr (STAGED) {
+        store_unaligned(sums, ring, c, p, m, n);
     } else {
         store_directly(sums, c, p, m, n);
     }
@@ -605,7 +628,7 @@ def launch_ring(
     (M, N, _), (BM, BN, cluster), card = g.sizes, tile, card_of(g.a.device)
     maps = slab_maps(g, BM, BN, cluster)
     c = empty((M, N), g.out_dtype, g.a.device)
-    c_map = TensorMap(c, (16, ROW_BYTES // c.element_size())) if staged and rows_aligned(c) else None
+    c_map = TensorMap(c, (16, ROW_BYTES // c.element_size())) if rows_aligned(c) else None
 
     slot_bytes = (BM + BN + 1) * ROW_BYTES + 16  # with its gains and its two barriers
     staging_bytes = 2 * BM * ROW_BYTES
@@ -623,7 +646,8 @@ def launch_ring(
         BM=BM,
         BN=BN,
         STAGES=stages,
-        STAGED=c_map is not None,
+        STAGED=staged,
+        ALIGNED=c_map is not None,
         CLUSTER=cluster,
         **defines,
     )

@@ -38,6 +38,12 @@ def test_every_tile_over_several_ragged_tiles_and_laps_of_the_ring(two_sms, tile
     compare(run_guarded(recipe.specialised, g, tile=tile), recipe.reference(g))
 
 
+@pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float32])
+def test_rows_of_c_off_16_bytes(two_sms, out_dtype):
+    g = problem(two_sms, 133, 333, 24, transposed=True, bias=True)._replace(out_dtype=out_dtype)
+    compare(run_guarded(recipe.specialised, g, tile=recipe.LARGE), recipe.reference(g))
+
+
 @pytest.mark.parametrize("rung", recipe.LADDER.rungs, ids=lambda rung: rung.name)
 def test_ones_off_the_tile(hopper, rung):
     a, b = (torch.ones(rows, 24, dtype=torch.float16, device=hopper) for rows in (35, 79))
