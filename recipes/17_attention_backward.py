@@ -873,9 +873,21 @@ def forward_and_backward(g: Backward) -> Gradients:
 # ---- Peers, cases, and the run ------------------------------------------------------------------------------
 
 
-def inputs(dtype: torch.dtype, device: torch.device, through_lse: bool = False, **sizes: Any) -> tuple[Backward]:
+def inputs(
+    dtype: torch.dtype,
+    device: torch.device,
+    B: int,
+    H: int,
+    N: int,
+    d: int,
+    causal: bool = False,
+    Hkv: int | None = None,
+    Nk: int | None = None,
+    padded: bool = False,
+    through_lse: bool = False,
+) -> tuple[Backward]:
     """Recipe 01's inputs, and its results for them."""
-    (a,) = forward.inputs(dtype, device, **sizes)
+    (a,) = forward.inputs(dtype, device, B, H, N, d, causal, Hkv, Nk, padded)
     lse = torch.empty(a.q.shape[:3], dtype=torch.float32, device=device)
     out = forward.best_rung(a)(a._replace(lse=lse))
     return (Backward(a, out, lse, torch.randn_like(a.q), torch.randn_like(lse) if through_lse else None),)
