@@ -131,7 +131,8 @@ def arithmetic() -> Iterator[Probe]:
         yield plain(f"bfi.{type}", type, type, type, "small", "small")
     for direction, mode in product("lr", ("wrap", "clamp")):
         yield plain(f"shf.{direction}.{mode}.b32", "b32", "b32", "b32", "small")
-    yield from (plain(f"dp4a.{a}.{b}", "s32", "b32", "b32", "s32") for a, b in product(("s32", "u32"), repeat=2))
+    for name, a, b in product(("dp4a", "dp2a.lo", "dp2a.hi"), ("s32", "u32"), ("s32", "u32")):
+        yield plain(f"{name}.{a}.{b}", "s32", "b32", "b32", "s32")
     yield plain("bfind.shiftamt.u32", "u32", "u32")
     yield plain("mad.wide.s32", "s64", "s32", "s32", "s64")
     yield plain("prmt.b32", "b32", "b32", "b32", "b32")

@@ -13,6 +13,7 @@ from kernel_cookbook.bench import Unsupported, runner
 from kernel_cookbook.cards import SIMULATED_CARDS, simulating
 from kernel_cookbook.kernel import Kernel, planning
 from kernel_cookbook.loader import load_recipe, recipe_paths
+from kernel_cookbook.simulator.flow import load
 from kernel_cookbook.simulator.parse import parse
 
 import numpy as np
@@ -51,17 +52,19 @@ def test_the_simulator_computes_what_the_gpu_did(probe):
 
 
 NEEDS_RECORDING = re.compile(
-    r"\b(?:shfl|vote|match|redux|elect|activemask|bar\.warp|barrier\.cluster|(?:ld|st|mov)matrix|mma|wgmma|dp4a"
+    r"\b(?:shfl|vote|match|redux|elect|activemask|bar\.warp|barrier\.cluster|(?:ld|st|mov)matrix|mma|wgmma|dp[24]a"
     r"|prmt|lop3|cvt|cp|mbarrier|mapa)\.[\w.:]+"
 )
 
 
 def forms(sources, arch):
-    """The instructions of these kernels that need a recording, with all their modifiers."""
+    """The instructions of these kernels that need a recording. Raises if the simulator does not know one."""
     names = set()
     for source in set(sources):
         ptx = compiler.compile_cuda(source, SIMULATED_CARDS[arch].arch).ptx
         (entry,) = re.findall(r"\.entry (\w+)", ptx)
+        if arch == "sm_120":  # NVRTC has another code generator for it, whose output no other test runs
+            load(ptx, entry)
         names |= {instruction.name for instruction in parse(ptx, entry).instructions}
     return set(filter(NEEDS_RECORDING.match, names))
 
@@ -91,7 +94,7 @@ def recipe_sources(path, arch, folder):
     return [file.read_text("utf-8").partition("\n")[2] for file in folder.glob("*.cu")]
 
 
-@pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90", "sm_120"])
 @pytest.mark.parametrize(
     "path", [pytest.param(path, id=path.stem, marks=pytest.mark.recipe(path.stem)) for path in recipe_paths()]
 )
