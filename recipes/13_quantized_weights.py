@@ -28,7 +28,8 @@ Borrows   linear (04 or 10), for many rows and for group sizes that are no multi
 Limits    Those two cases first unpack all of W into x's dtype, and are slower than unquantised weights. So is
           fp32 x beyond a few rows: it has no tensor cores, and unpacks W again for each row. We round to nearest;
           GPTQ and AWQ choose the integers with the help of sample inputs, and lose less.
-Try       1. In `level_pair` for half, replace `zero_point<WIDTH>(scale)` by 8: the fp16 checks of rungs 4 to 6 fail.
+Try       1. In `level_pair` for half, change `i / 2 * 8` to `i / 2 * 4`, and run with --check: lanes now hold the
+             wrong nibbles for their inputs, and rungs 4 to 6 fail INT4 in fp16.
           2. In `Stage`, change the padding of `values` from 4 words to 0, and run with --simulate: the eight rows
              of an ldmatrix share their banks, and the conflicts show in the table.
           3. In `rounding_error`, raise the outlier from 30 to 300. With one group a row, INT4 rounds all other
@@ -45,7 +46,7 @@ from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Session, Stu
 from kernel_cookbook.bench.results import Finding
 from kernel_cookbook.bench.verify import close_to, compare
 from kernel_cookbook.cards import card_of
-from kernel_cookbook.inputs import FLOAT_DTYPES, ceil_div, check_counts, check_floats, check_shapes, check_tensors, dense
+from kernel_cookbook.inputs import ceil_div, check_counts, check_floats, check_shapes, check_tensors, dense
 from kernel_cookbook.kernel import Kernel, Snippet
 from kernel_cookbook.memory import empty
 from kernel_cookbook.quantized_weight import QuantizedWeight
@@ -80,9 +81,9 @@ def reference_weight(w: QuantizedWeight) -> Tensor:
     return scales.double().mul_(q - (128 if w.bits == 8 else scales.view(torch.int32) & 15))
 
 
-# The instruction that turns an integer into a float runs at an eighth of the speed of an addition. But in the
-# float 2^23 the last place is worth 1, so writing q into its lowest bits makes 2^23 + q, and one subtraction then
-# removes both the 2^23 and the zero. With q four bits higher up, 2^19 does the same, which saves shifting it.
+# The instruction that turns an integer into a float has a fraction of the throughput of an addition. But in
+# the float 2^23 the last place is worth 1, so writing q into its lowest bits makes 2^23 + q, and one subtraction
+# then removes both the 2^23 and the zero. With q four bits higher up, 2^19 does the same, which saves shifting it.
 
 UNPACK = Snippet(r"""
 template <int BITS>
@@ -276,7 +277,7 @@ def dequantize_into(w: QuantizedWeight, out: Tensor) -> Tensor:
 
 
 def dequantize(w: QuantizedWeight, dtype: torch.dtype) -> Tensor:
-    if dtype not in FLOAT_DTYPES:
+    if dtype not in (torch.float32, torch.float16, torch.bfloat16):
         raise TypeError(f"dtype must be torch.float32, float16 or bfloat16, not {dtype!r}")
     return dequantize_into(w, empty(w.shape, dtype, w.device))
 
@@ -349,8 +350,8 @@ def naive(a: Linear) -> Tensor:
 #      W, row n   [ 16 bytes  | 16 bytes  | 16 bytes  |      -> sum over the block -> y[n]
 #         row n+1 [ 16 bytes  | 16 bytes  | 16 bytes  |      -> sum over the block -> y[n + 1]
 #
-# Rung 3 (BIT_TRICKS). The bytes now arrive faster than the conversion instruction can turn them into floats.
-# `level` does without it. This rung takes fp32 too, and any number of rows of x, one after the other.
+# Rung 3 (BIT_TRICKS). The bytes now arrive faster than shifts and conversions can turn them into floats.
+# `level` does without most. This rung takes fp32 too, and any number of rows of x, one after the other.
 
 CHUNKS = Kernel(
     r"""
@@ -507,26 +508,24 @@ struct Part {
     __device__ Part(int M)
         : m(blockIdx.x % ceil_div(M, Bm) * Bm), n(blockIdx.x / ceil_div(M, Bm) * Bn), rows(min(M - m, Bm)) {}
 
-    // Rung 6. A prefetch only moves lines into L2, so it is safe even if an earlier kernel is still writing them.
-    __device__ void prefetch_and_wait(const u32* values, const float* scales, Layout p) const {
+    // For rung 6: asks L2 for the first LINES lines of each row. Safe even while an earlier kernel writes them.
+    template <int LINES>
+    __device__ void prefetch(const u32* values, const float* scales, Layout p) const {
         constexpr int LINE = 32;  // words
         i64 row = n + threadIdx.x;
-        if (LINES > 0 && threadIdx.x < Bn && row < p.N && p.K > 0) {
+        if (threadIdx.x < Bn && row < p.N && p.K > 0) {
             asm volatile("prefetch.global.L2 [%0];" ::"l"(scales + row * p.groups));
             for (int i = 0; i < LINES; i++) {
-                asm volatile("prefetch.global.L2 [%0];" ::"l"(values + row * p.words + min(i * LINE, p.words - 1)));
+                int word = min(i * LINE, p.words - 1);
+                asm volatile("prefetch.global.L2 [%0];" ::"l"(values + row * p.words + word));
             }
         }
-        if (TRIG == 0) let_later_kernels_start();
-        wait_for_earlier_kernels();
-        if (TRIG == 1) let_later_kernels_start();
     }
 
     // Adds up the sums of the first WARPS warps, and stores y. The pitch spreads a warp's stores over all banks.
     template <int THREADS>
     __device__ void finish(const float (&sums)[TILES][OCTETS][4], void* shared, const T* bias, T* y, int N) const {
         auto& of_warp = *static_cast<float(*)[WARPS][Bm][Bn + 4]>(shared);
-        if (TRIG == 2) let_later_kernels_start();
         int column = threadIdx.x % Bn;
         bool stores = threadIdx.x < THREADS / Bn * Bn && n + column < N;
         float offset = bias && stores ? float(bias[n + column]) : 0.0f;
@@ -558,25 +557,15 @@ struct Part {
 DIRECT = Kernel(
     r"""
 constexpr int STRIDE = WARPS * 4 * CHUNK;  // from a warp's stretch to its next
-constexpr int AHEAD = UNROLL;                   // stretches that are loaded before any is used
+constexpr int AHEAD = WIDTH / 4;           // stretches that are loaded before any is used
 
-__device__ uint4 load_once(const u32* from) {
-    if (HINT == 0) return __ldcs(reinterpret_cast<const uint4*>(from));
-    uint4 v;
-    if (HINT == 1) asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
-#if HINT == 2
-    asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
-#endif
-    if (HINT == 3) asm volatile("ld.global.cs.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
-    return v;
-}
-
-// One tile a block. The second bound is on registers: it is many warps at once that hide the wait for memory.
+// One tile a block. The second bound limits the registers: it takes many warps to hide the wait for memory.
 extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE, ceil_div(RESIDENT / OCTETS, WARPS))
 direct(const T* x, const u32* values, const float* scales, const T* bias, T* y, int M, int K, Layout p) {
     __shared__ float shared[WARPS * Bm * (Bn + 4)];
     Part part(M);
-    part.prefetch_and_wait(values, scales, p);
+    part.prefetch<AHEAD * WARPS / 2>(values, scales, p);
+    wait_for_earlier_kernels();
 
     float sums[1][OCTETS][4] = {};
     for (int start = warp_id() * 4 * CHUNK; start < K; start += AHEAD * STRIDE) {
@@ -588,7 +577,7 @@ direct(const T* x, const u32* values, const float* scales, const T* bias, T* y, 
             // Past the end, the last row or chunk again: its sums are not stored, or its inputs are zeros.
             u64 n = u32(min(part.n + i % 2 * 8 + lane_id() / 4, p.N - 1));
             u32 word = min(u32(k + i / 2 * STRIDE) / PER_WORD, p.words - 4);
-            uint4 chunk = load_once(values + n * u32(p.words) + word);
+            Vec<u32> chunk = Vec<u32>::load_streaming(values + n * u32(p.words) + word);
             memcpy(words[i / 2][i % 2], &chunk, sizeof(chunk));
             scale[i / 2][i % 2] = scales[n * u32(p.groups) + word / (GROUP / PER_WORD)];
         }
@@ -606,13 +595,12 @@ direct(const T* x, const u32* values, const float* scales, const T* bias, T* y, 
             multiply(sums[0], words[s], scale[s], inputs);
         }
     }
+    let_later_kernels_start();  // not sooner: their blocks would crowd onto whichever SMs had room
     part.finish<WARPS * WARP_SIZE>(sums, shared, bias, y, p.N);
 }
 """,
     uses=[FRAGMENTS],
 )
-
-RESIDENT_WARPS = 32  # of rung 4, on one SM
 
 
 def require_tensor_cores(a: Linear) -> None:
@@ -620,15 +608,14 @@ def require_tensor_cores(a: Linear) -> None:
         raise Unsupported(f"no tensor cores for {a.x.dtype} here")
 
 
-def direct(a: Linear, early: bool = False, lines: int = 2, trig: int = 2, hint: int = 1, unroll: int = 0, warps: int = 0, resident: int = RESIDENT_WARPS) -> Tensor:
+def direct(a: Linear, early: bool = False) -> Tensor:
     require_tensor_cores(a)
     require_groups_of(512 // a.w.bits, a.w)
-    Bm = 8 if len(a.x) <= 8 else 16
+    Bm, resident = 8 if len(a.x) <= 8 else 16, 32  # warps on an SM
     blocks = ceil_div(len(a.x), Bm) * ceil_div(len(a.w.values), 16)
     room = resident * card_of(a.x.device).sm_count
-    warps = warps or next((count for count in (16, 8) if blocks * count <= room and a.w.K > 64 * count), 4)
-    options = {"Bm": Bm, "TILES": 1, "WARPS": warps, "RESIDENT": resident, "LINES": lines if early else 0}
-    return launch(DIRECT, a, blocks, 32 * warps, early=early, TRIG=trig, HINT=hint, UNROLL=unroll or a.w.bits // 4, **options)
+    warps = next((count for count in (16, 8) if blocks * count <= room and 64 * count < a.w.K), 4)
+    return launch(DIRECT, a, blocks, 32 * warps, early=early, Bm=Bm, TILES=1, WARPS=warps, RESIDENT=resident)
 
 
 # ---- Rungs 5 and 6: a pipeline, and an early start ----------------------------------------------------------
@@ -719,7 +706,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 pipelined(const T* x, const u32* values, const float* scales, const T* bias, T* y, int M, int K, Layout p) {
     extern __shared__ __align__(16) Stage stages[];
     Part part(M);
-    part.prefetch_and_wait(values, scales, p);
+    part.prefetch<4>(values, scales, p);
+    let_later_kernels_start();
+    wait_for_earlier_kernels();
 
     float sums[TILES][OCTETS][4] = {};
     int steps = ceil_div(K, Bk);
@@ -752,11 +741,11 @@ pipelined(const T* x, const u32* values, const float* scales, const T* bias, T* 
 )
 
 
-def pipelined(a: Linear, early: bool = False, lines: int = 4, trig: int = 0, stages: int = 0, chunks: int = 0) -> Tensor:
+def pipelined(a: Linear, early: bool = False) -> Tensor:
     require_tensor_cores(a)
     require_groups_of(32, a.w)
-    (M, _), (N, _), card = a.x.shape, a.w.shape, card_of(a.x.device)
-    Bm, warps, chunk, stages = 8 if M <= 8 else 16, 8, 128 // a.w.bits, stages or (3 if card.arch >= 80 else 2)
+    M, N, card = len(a.x), len(a.w.values), card_of(a.x.device)
+    Bm, warps, chunk, stages = 8 if M <= 8 else 16, 8, 128 // a.w.bits, 3 if card.arch >= 80 else 2
 
     def ring_bytes(tiles: int, chunks: int) -> int:
         Bk = warps * chunks * chunk
@@ -767,28 +756,17 @@ def pipelined(a: Linear, early: bool = False, lines: int = 4, trig: int = 0, sta
     most = max(tiles for tiles in range(1, 9) if ring_bytes(tiles, 2) <= card.shared_limit)
     per_sm = max(1, ceil_div(ceil_div(M, Bm) * ceil_div(N, 16), card.sm_count))
     tiles = ceil_div(per_sm, ceil_div(per_sm, most))
-    chunks = chunks or (4 if tiles <= 4 and ring_bytes(tiles, 4) <= card.shared_limit else 2)
-    return launch(
-        PIPELINED,
-        a,
-        ceil_div(M, Bm) * ceil_div(N, 16 * tiles),
-        32 * (warps + 4),
-        # At least half of an SM's memory, or blocks that start early crowd onto the first SMs to fall idle.
-        shared=max(ring_bytes(tiles, chunks), 4 * warps * Bm * (16 * tiles + 4), card.shared_limit // 2),
-        early=early,
-        Bm=Bm,
-        TILES=tiles,
-        WARPS=warps,
-        SLICE=chunks,
-        STAGES=stages,
-        STRETCH=math.gcd(a.w.group_size, chunks * chunk),
-        SHARING=math.gcd(a.w.group_size, warps * chunks * chunk),
-        LINES=lines if early else 0,
-        TRIG=trig,
-    )
+    chunks = 4 if tiles <= 4 and ring_bytes(tiles, 4) <= card.shared_limit else 2
+    # Half of an SM's memory at least, or blocks that start early crowd onto the first SMs to have room.
+    shared = max(ring_bytes(tiles, chunks), 4 * warps * Bm * (16 * tiles + 4), card.shared_limit // 2)
+    stretch, sharing = (math.gcd(a.w.group_size, count * chunks * chunk) for count in (1, warps))
+    sizes = {"Bm": Bm, "TILES": tiles, "WARPS": warps, "SLICE": chunks, "STRETCH": stretch, "SHARING": sharing}
+    blocks = ceil_div(M, Bm) * ceil_div(N, 16 * tiles)
+    return launch(PIPELINED, a, blocks, 32 * (warps + 4), shared=shared, early=early, STAGES=stages, **sizes)
 
 
 def early(a: Linear) -> Tensor:
+    """Rung 4 starts faster, and wins while x is small."""
     suits_direct = len(a.x) <= 2 and a.w.group_size * a.w.bits % 512 == 0
     return (direct if suits_direct else pipelined)(a, early=True)
 
@@ -838,13 +816,13 @@ def rounding_error(session: Session) -> Iterator[Finding]:
     spiked[:, 0] = 30
     x[:, 0] = 0  # so that the outlier adds nothing to y, and cannot dwarf the error that it causes
     exact, rows = x.double() @ normal.double().T, []
-    for bits, group_size in ((8, 128), (4, 32), (4, 128), (4, None)):
-        plain, hard = (Linear(x, quantize_weight(W, bits=bits, group_size=group_size), None) for W in (normal, spiked))
+    for bits, size in ((8, 128), (4, 32), (4, 128), (4, None)):
+        plain, hard = (Linear(x, quantize_weight(W, bits=bits, group_size=size), None) for W in (normal, spiked))
         errors = [f"{(reference(a) - exact).norm() / exact.norm():.1%}" for a in (plain, hard)]
         own = compare(best_rung(plain)(plain), reference(plain)).error
-        rows.append((bits, group_size or "a row", f"{8 * plain.w.nbytes / normal.numel():.2f}", *errors, f"{own:.0e}"))
+        rows.append((bits, size or "a row", f"{8 * plain.w.nbytes / normal.numel():.2f}", *errors, f"{own:.0e}"))
     columns = ["bits", "group", "bits with scales", "error of y", "with an outlier", "kernel error"]
-    note = "The first two are against the unrounded W. An outlier of 30 in each row coarsens its whole group."
+    note = "Errors of y are against the unrounded W. One large weight in each row coarsens its whole group."
     yield Finding("Quantisation error, on normal weights of size 1", columns, rows, note)
 
 
@@ -852,9 +830,9 @@ def rounding_error(session: Session) -> Iterator[Finding]:
 
 
 def inputs(
-    dtype: torch.dtype, device: torch.device, M: int, N: int, K: int, bits: int, group: int = 128, bias: bool = False
+    T: torch.dtype, device: torch.device, M: int, N: int, K: int, bits: int, group: int = 128, bias: bool = False
 ) -> tuple[Linear]:
-    x, weight, offsets = (torch.randn(shape, dtype=dtype, device=device) for shape in ((M, K), (N, K), (N,)))
+    x, weight, offsets = (torch.randn(shape, dtype=T, device=device) for shape in ((M, K), (N, K), (N,)))
     packed = quantize_weight(weight, bits=bits, group_size=group)
     return (arrange(x, packed, offsets if bias else None),)
 
@@ -891,13 +869,13 @@ LADDER = Ladder(
         Rung("bit-tricks", "no conversion instruction", chunks),
         Rung("mma", "tensor cores", direct),
         Rung("pipelined", "x reused, warps that copy", pipelined),
-        Rung("early", "4 or 5, started early", early),
+        Rung("early", "mma or pipelined, started early", early),
     ],
     peers=[Peer("cuBLAS, unpacked", cublas), Peer("torch int4pack_mm", torch_int4)],
     checks=[
         Case(torch.float16, M=1, N=37, K=576, bits=4, bias=True),
         Case(torch.bfloat16, M=19, N=50, K=1099, bits=4, group=32),
-        Case(torch.float16, M=9, N=20, K=330, bits=8, group=64, bias=True),
+        Case(torch.float16, M=25, N=20, K=330, bits=8, group=64, bias=True),
         Case(torch.float32, M=2, N=9, K=75, bits=4, group=64, bias=True),
     ],
     counted=[Case(torch.float16, M=8, N=64, K=1024, bits=4)],
