@@ -530,6 +530,8 @@ struct Finisher {
     uses=[WORKER],
 )
 
+# Attention is the one link with no weights. Only a block a head works; the others go on to wait for its result.
+
 ATTENTION = Snippet(
     r"""
 // Recipe 08's attention, for head blockIdx.x. The cached keys and values are asked for before the query comes.

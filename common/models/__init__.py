@@ -10,7 +10,7 @@ loading      precision, device and memory             llama_studies   those on t
 generation   the loop that drives an engine           serving_*       those of recipe 15
 graphs       records and replays an engine's work     demo            a model recipe's flags, and --prompt
 sequence     an engine's ids, position and seed
-requests     what a server of many prompts is asked
+requests     what a server of many prompts is asked   breakdown       where a step of recipe 08 spends its time
 progress     what the simulator is doing
 model        what kc.from_pretrained returns
 """
