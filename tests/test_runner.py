@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 from kernel_cookbook import cli, loader
-from kernel_cookbook.bench import Peer, measure, record, runner, timing
+from kernel_cookbook.bench import Peer, display, measure, processes, record, runner, timing
 from kernel_cookbook.compiler import compile_cuda
 
 import pytest
@@ -168,3 +168,17 @@ def test_input_sets_exceed_twice_the_l2_cache():
         assert (
             timing.input_sets_needed(size, device) * size > 2 * torch.cuda.get_device_properties(0).L2_cache_size
         )
+
+
+def test_jobs_that_need_the_gpu_to_themselves_never_overlap(tmp_path):
+    script, record_file = tmp_path / "script.py", tmp_path / "record.txt"
+    script.write_text(
+        "import sys, time\n"
+        f"print('begin', sys.argv[1], file=open({str(record_file)!r}, 'a'), flush=True)\n"
+        "time.sleep(0.5)\n"
+        f"print('end', sys.argv[1], file=open({str(record_file)!r}, 'a'), flush=True)\n"
+        "sys.exit(int(sys.argv[1]))\n"
+    )
+    jobs = [processes.Job(n, [*processes.in_turn(script), n], tmp_path / f"{n}.txt") for n in "30"]
+    assert [job.status for job in processes.run_jobs(jobs, display.make_console(), parallel=False)] == [3, 0]
+    assert record_file.read_text().splitlines() == ["begin 3", "end 3", "begin 0", "end 0"]

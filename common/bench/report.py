@@ -1,7 +1,6 @@
 """`make run-all`: every recipe in a process of its own, then one table and one results file."""
 
 import argparse
-import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -15,7 +14,7 @@ from . import display, record
 from .ceilings import measure_ceilings
 from .flags import device_for, repeat_run_flags
 from .ladder import Session
-from .processes import Job, run_jobs
+from .processes import Job, in_turn, run_jobs
 from .results import RecipeResult
 from .runner import describe
 
@@ -29,7 +28,7 @@ def run_all(recipes: Sequence[Path], flags: argparse.Namespace) -> int:
     with simulating(flags.arch), tempfile.TemporaryDirectory() as scratch:
         console.print(describe(session))
         files = [Path(scratch, f"{path.stem}.json") for path in recipes]
-        commands = [[sys.executable, str(path), *repeat_run_flags(flags)] for path in recipes]
+        commands = [[*in_turn(path), *repeat_run_flags(flags)] for path in recipes]
         jobs = [
             Job(path.stem, [*command, "--json", str(file)], flags.out / f"{path.stem}.txt")
             for path, command, file in zip(recipes, commands, files)

@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 from collections.abc import Sequence
+from itertools import count, product
 from pathlib import Path
 
 import torch
@@ -13,7 +14,11 @@ from .processes import Job, run_jobs
 
 TOOLS = ("memcheck", "racecheck")
 # Our kernels are extern "C". Those with mangled or cuBLAS's names are torch's, computing the references.
-LIBRARY_KERNELS = "regex=^(_Z|nvjet|sm[0-9]+_|ampere_|turing_|volta_|cutlass)"
+LIBRARY_KERNELS = ("_Z", "nvjet", "xmma", "ampere_", "turing_", "volta_", "cutlass")
+FIRST_PORT, PORTS_A_JOB = (
+    49152,
+    10,
+)  # on which the tool talks to its process; jobs that start together need their own
 # torch's own allocator carves tensors out of large blocks, inside which memcheck would see no overrun.
 EXACT_ALLOCATIONS = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
 
@@ -26,17 +31,17 @@ def sanitize(recipes: Sequence[Path], out: Path) -> int:
     program = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
     if program is None:
         raise ValueError("compute-sanitizer is not on the PATH; it comes with NVIDIA's CUDA toolkit")
-    options = ["--error-exitcode", "1", "--report-api-errors", "no", "--kernel-name-exclude", LIBRARY_KERNELS]
-    options += ["--show-backtrace", "device", "--target-processes", "application-only"]
+    options = ["--error-exitcode", "1", "--report-api-errors", "no", "--show-backtrace", "device"]
+    options += ["--target-processes", "application-only", "--launch-timeout", "300"]  # importing torch is slow
+    options += [word for name in LIBRARY_KERNELS for word in ("--kernel-name-exclude", f"kernel_substring={name}")]
     jobs = [
         Job(
             f"{path.stem} {tool}",
-            [program, "--tool", tool, *options, sys.executable, str(path), "--check"],
+            [program, "--tool", tool, "--port", str(port), *options, sys.executable, str(path), "--check"],
             out / f"{path.stem}.{tool}.txt",
             EXACT_ALLOCATIONS,
         )
-        for path in recipes
-        for tool in TOOLS
+        for (path, tool), port in zip(product(recipes, TOOLS), count(FIRST_PORT, PORTS_A_JOB))
     ]
     console = display.make_console()
     for job in run_jobs(jobs, console, parallel=True):
