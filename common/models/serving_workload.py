@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .requests import Report, Request
 
 PROMPT_TOKENS, NEW_TOKENS = (16, 512), (16, 256)
+# All but cuDNN, which builds a plan for each length of the keys. Here nearly every step has a new one.
+BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def random_requests(count: int, vocabulary: int, prefix: int = 0) -> list[Request]:
@@ -29,9 +32,10 @@ def transformers_batches(model: Any, requests: Sequence[Request], limit: int) ->
         width, count = max(len(r.prompt) for r in batch), max(r.max_tokens for r in batch)
         ids = torch.tensor([[-1] * (width - len(r.prompt)) + list(r.prompt) for r in batch], device=model.device)
         mask = (ids >= 0).long()
-        out = model.generate(
-            ids * mask, attention_mask=mask, do_sample=False, max_new_tokens=count, pad_token_id=0
-        )
+        with sdpa_kernel(BACKENDS):
+            out = model.generate(
+                ids * mask, attention_mask=mask, do_sample=False, max_new_tokens=count, pad_token_id=0
+            )
         report.tokens += [row[: r.max_tokens] for row, r in zip(out[:, width:].tolist(), batch)]
         report.steps += count
     report.seconds = time.perf_counter() - start
