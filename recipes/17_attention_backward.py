@@ -6,8 +6,8 @@ Problem   Given dO, the gradient of a loss by recipe 01's output, find dQ, dK an
               dV = P^T dO      dP = dO V^T      dS = P * (dP - Delta)      dQ = scale dS K      dK = scale dS^T Q
 
 Cost      Autograd keeps P from the forward pass, and writes and reads dP and dS: memory quadratic in N, and its
-          traffic is the limit. Building P again makes five products of the four, 10 N^2 d FLOPs a head, yet is
-          faster, as nothing of N x N leaves the chip.
+          traffic is the limit. Building P again adds a fifth product to these four, for 10 N^2 d FLOPs a head,
+          yet is faster, as nothing of N x N leaves the chip.
 Idea      Two numbers a query make every tile independent of the others. L gives P with no maximum and no sum. And
           softmax's gradient needs Delta = rowsum(P * dP), which equals rowsum(dO * O): d terms in place of N.
 
@@ -19,31 +19,31 @@ Idea      Two numbers a query make every tile independent of the others. L gives
                       dQ_i += scale * dS K_j                      a sum ACROSS the parallel loop
 
           The last line is the difficulty. Either a second pass, parallel over the queries, builds P and dS once
-          more (rungs 1 and 2), or all blocks add into one buffer with atomics (rungs 3 and 4).
+          more (rung 1), or all blocks add into one buffer with atomics (rungs 2 and 3).
 Paper     Dao 2023, FlashAttention-2, Algorithm 2 and section 3.2       https://arxiv.org/abs/2307.08691
 
               symbol               variable            where
               L, D                 lse, delta          global memory, side by side in a Row (D is our head size)
               Q_i dO_i K_j V_j     the same            shared memory
-              S P dP dS            the same            registers; transposed where a block owns keys
+              S P dP dS            the same            registers, transposed; dS also in shared memory
               dK_j dV_j            dK, dV              registers, fp32
-              dQ_i                 dQ; dq_sums         registers (rungs 1 and 2); global memory, fp32 (3 and 4)
+              dQ_i                 dQ; dq_sums         registers (rung 1); global memory, fp32 (rungs 2 and 3)
 
           With grouped heads the paper sums dK and dV over copies afterwards. Here a block visits all the query
           heads of its KV head, so there are no copies.
 Borrows   From recipe 01: the arguments and their checks, `Head` (the masks), and the forward pass.
 Limits    First derivatives only. Tensor cores take 16-bit inputs with d a multiple of 8 up to 128; rung 1 takes
           all the rest, slowly. Atomics land in any order, so the last bit of dQ may vary from run to run: under
-          torch.use_deterministic_algorithms(True), `backward` takes rung 2. Few KV heads and short sequences make
-          few blocks. On an H100, cuDNN uses wgmma and TMA, which these portable kernels do not, and is ahead.
-Try       1. In `key_gradients_mma`, delete the barrier after `store_dS`, and run with --simulate: it names the race.
-          2. Set DS_PITCH to Br, and run with --lines: the bank conflicts on dS appear.
-          3. In `row_terms`, store 0 for delta. dV stays right, and dQ and dK fail their checks.
+          torch.use_deterministic_algorithms(True) the key tiles take turns, which is slower. Few KV heads and
+          short sequences make too few blocks. On an H100, cuDNN uses wgmma and TMA, and is well ahead.
+Try       1. In `gradients_mma`, delete the barrier before `add_to_dQ`, and run with --simulate: it names the race.
+          2. Set DS_PITCH to Br, and run with --simulate: bank conflicts appear.
+          3. In `row_terms`, store 0 for delta, as if softmax had no denominator. Every rung fails its check.
 """
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import Any, NamedTuple
 
 from kernel_cookbook import dispatch
@@ -57,7 +57,7 @@ from kernel_cookbook.memory import empty
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import SDPBackend
 
 forward = load_recipe("01")
 
@@ -137,10 +137,19 @@ __device__ i64 offset_of_head(int index, const Strides& strides, const Problem& 
 
 // Where key j's gradient goes. Keys are numbered from kv_start, and run on around the end of the sequence, so the
 // padding on both sides comes last. No query sees it, and it gets its zeros like any other sum.
-__device__ i64 row_of_key(int j, int kv_index, const i64* kv_start, const Problem& p) {
-    int start = kv_start ? clamp(kv_start[kv_index / p.Hkv], 0, p.Nk) : 0;
-    return i64(kv_index) * p.Nk + (start + j) % p.Nk;
-}
+struct KeyOrder {
+    i64 first_row;
+    int start;
+
+    __device__ KeyOrder(const Problem& p, int kv_index, const i64* kv_start) {
+        first_row = i64(kv_index) * p.Nk;
+        start = kv_start ? clamp(kv_start[kv_index / p.Hkv], 0, p.Nk) : 0;
+    }
+
+    __device__ i64 offset_of(int j, const Problem& p) const {
+        return (first_row + start + j - (start + j < p.Nk ? 0 : p.Nk)) * p.d;
+    }
+};
 """,
     uses=[forward.HEAD],
 )
@@ -193,7 +202,8 @@ def row_terms(g: Backward, D: int, tile: int) -> Tensor:
 def common_arguments(g: Backward, terms: Tensor) -> tuple[object, ...]:
     """What the parameters of each kernel below begin with."""
     a = g.a
-    return a.q, a.k, a.v, a.kv_start, a.kv_end, forward.problem(a), g.d_out, g.d_out.stride()[:3], terms, terms.shape[2]
+    of_forward = a.q, a.k, a.v, a.kv_start, a.kv_end, forward.problem(a)
+    return *of_forward, g.d_out, g.d_out.stride()[:3], terms, terms.shape[2]
 
 
 def empty_gradients(g: Backward) -> Gradients:
@@ -268,8 +278,8 @@ KEY_GRADIENTS = Kernel(
     r"""
 // A block for each tile of keys of each KV head.
 extern "C" __global__ void __launch_bounds__(OWNED * WARP_SIZE)
-key_gradients(const T* q, const T* k, const T* v, const i64* kv_start, const i64* kv_end, Problem p, const T* d_out,
-              Strides d_o, const float* terms, int padded_Nq, T* dk, T* dv) {
+key_gradients(const T* q, const T* k, const T* v, const i64* kv_start, const i64* kv_end, Problem p,
+              const T* d_out, Strides d_o, const float* terms, int padded_Nq, T* dk, T* dv) {
     __shared__ TileRow K_j[OWNED], V_j[OWNED], Q_i[STREAMED], dO_i[STREAMED];
     int tiles = ceil_div(p.Nk, OWNED);
     int group = p.Hq / p.Hkv;
@@ -302,8 +312,9 @@ key_gradients(const T* q, const T* k, const T* v, const i64* kv_start, const i64
         }
     }
     if (key < p.Nk) {                                                                   // line 18
-        store_row(dk + row_of_key(key, kv_index, kv_start, p) * p.d, dK, p.scale, p.d);
-        store_row(dv + row_of_key(key, kv_index, kv_start, p) * p.d, dV, 1.0f, p.d);
+        i64 at = KeyOrder(p, kv_index, kv_start).offset_of(key, p);
+        store_row(dk + at, dK, p.scale, p.d);
+        store_row(dv + at, dV, 1.0f, p.d);
     }
 }
 """,
@@ -361,14 +372,27 @@ def plain(g: Backward) -> Gradients:
     return dq, dk, dv
 
 
-# ---- Rung 2: two passes on tensor cores ---------------------------------------------------------------------
-# The same two kernels, with a warp owning SLICES slices of 16 rows. Recipe 01 showed that an mma's result is laid
-# out as the next one's left operand. dV = P^T dO wants P^T there, so a warp that owns keys works out S^T = K Q^T
-# rather than S. Then all seven products are of two kinds, and P and dS never leave the registers:
+# ---- Rungs 2 and 3: one pass on tensor cores, pipelined -----------------------------------------------------
+# Rung 2. A warp owns SLICES slices of 16 keys. Recipe 01 showed that an mma's result is laid out as the next one's
+# left operand. dV = P^T dO wants P^T there, so the warp works out S^T rather than S, and four of the products
+# need no exchange between warps:
 #
-#                       multiply_tiles                          add_product
-#      owning keys      S^T = K Q^T     dP^T = V dO^T           dV += P^T dO     dK += dS^T Q
-#      owning queries   S   = Q K^T     dP   = dO V^T           dQ += dS K
+#      multiply_tiles    S^T = K Q^T    dP^T = V dO^T          add_product    dV += P^T dO    dK += dS^T Q
+#
+# A second pass for dQ would repeat two of them, and every exp. This block has dS already, but spread over its
+# warps by key, and dQ = dS K sums over the keys. So the warps pool dS in shared memory, divide that product up
+# anew, and add the result to global memory with atomics:
+#
+#                   dS^T: Br queries                       dQ_i: D columns
+#        warp 0   [ 16 keys          ]                   [ warp 0 | warp 1 | warp 2 | warp 3 ]   32 queries
+#        warp 1   [ 16 keys          ]    ->  barrier -> [ warp 4 | warp 5 | warp 6 | warp 7 ]   32 queries
+#         ...
+#
+# Rung 3 (STAGES = 2). dK and dV take half of all registers, so an SM holds few warps, and none has other work
+# while a tile arrives. With two of each buffer a copy has a whole step to land, and a step needs only one barrier:
+#
+#      copy       | Q, dO of step 1     | of step 2                  | of step 3
+#      compute    | dS, dV, dK of 0     | dQ of 0; dS, dV, dK of 1   | dQ of 1; dS, dV, dK of 2
 
 MMA_TILES = Snippet(
     r"""
@@ -482,116 +506,36 @@ __device__ void add_product(Fragments<SLICES, D / 8>& C, const Fragments<SLICES,
         add_step(C, a, B, 8 * n, 0);
     }
 }
-
-// Stores a warp's first `rows` rows of a gradient, row r at to(r).
-template <int SLICES, class Address>
-__device__ void store_rows(const Fragments<SLICES, D / 8>& C, float factor, int rows, int d, Address to) {
-    for_each_value(C, [&](int s, int n, int e) {
-        if (e % 2 == 0 && row_of(s, e) < rows && 8 * n < d) {
-            u32* pair = reinterpret_cast<u32*>(to(row_of(s, e)) + column_of(n, e));
-            *pair = pack2<T>(factor * C[s][n][e], factor * C[s][n][e + 1]);
-        }
-    });
-}
-
-// Which tile of which head a block takes. Under a causal mask the tiles' work differs, and a long one that starts
-// late ends alone. So a few heads at a time, few enough to stay in L2, start their longest tiles (rank 0) first.
-struct Turn {
-    int head, rank;
-
-    __device__ Turn(int tiles) {
-        int first_head = blockIdx.x / (TOGETHER * tiles) * TOGETHER;
-        int heads = min(TOGETHER, gridDim.x / tiles - first_head);
-        int block = blockIdx.x - first_head * tiles;
-        head = first_head + block % heads;
-        rank = block / heads;
-    }
-};
 """,
     uses=[ROWS],
 )
 
-QUERY_GRADIENTS_MMA = Kernel(
-    r"""
-constexpr int SLICES = Br / WARPS / 16;
-
-// A block for each tile of queries of each head.
-extern "C" __global__ void __launch_bounds__(THREADS)
-query_gradients_mma(const T* q, const T* k, const T* v, const i64* kv_start, const i64* kv_end, Problem p,
-                    const T* d_out, Strides d_o, const float* terms, int padded_Nq, T* dq) {
-    extern __shared__ __align__(128) T Q_i[];
-    T* dO_i = Q_i + Br * D;
-    T* K_j = dO_i + Br * D;
-    T* V_j = K_j + Bc * D;
-    int tiles = ceil_div(p.Nq, Br);
-    Turn turn(tiles);
-    Head head(p, turn.head, kv_start, kv_end);
-    int i = (tiles - 1 - turn.rank) * Br;
-    int warp_row = warp_id() * 16 * SLICES;
-    int query = i + warp_row;  // this warp's first
-    const Row* rows = reinterpret_cast<const Row*>(terms) + i64(turn.head) * padded_Nq + query;
-    Fragments<SLICES, D / 8> dQ = {};
-    copy_tile<Br>(Q_i, query_rows(q + head.q, p.q.row, head, p), i, p.d);
-    copy_tile<Br>(dO_i, query_rows(d_out + offset_of_head(turn.head, d_o, p), d_o.row, head, p), i, p.d);
-
-    for (int j = 0; j < head.keys_seen_by(i + Br - 1); j += Bc) {
-        copy_tile<Bc>(K_j, key_rows(k + head.k, p.k.row, head), j, p.d);
-        copy_tile<Bc>(V_j, key_rows(v + head.v, p.v.row, head), j, p.d);
-        cp_async_commit();
-        cp_async_wait<0>();
-        __syncthreads();  // the tiles are whole
-
-        Fragments<SLICES, Bc / 8> S = {}, dS = {};
-        multiply_tiles(S, Q_i + warp_row * D, K_j);                                     // line 10
-        multiply_tiles(dS, dO_i + warp_row * D, V_j);                                   // line 13: dP so far
-        for_each_value(S, [&](int s, int n, int e) {                                    // lines 11 and 14
-            Row row = rows[row_of(s, e)];
-            float P = fast_exp2((S[s][n][e] * p.scale - row.lse) * LOG2_E);
-            bool visible = j + column_of(n, e) < head.keys_seen_by(query + row_of(s, e));
-            dS[s][n][e] = visible ? P * (dS[s][n][e] - row.delta) : 0.0f;
-        });
-        add_product(dQ, dS, K_j);                                                       // line 15
-        __syncthreads();  // all warps are done with K_j and V_j
-    }
-    cp_async_commit();
-    cp_async_wait<0>();  // a block that sees no key has not waited yet
-    store_rows(dQ, p.scale, p.Nq - query, p.d, [&](int r) { return dq + (head.row + query + r) * p.d; });
+SUMS = Snippet(r"""
+// dQ's sums lie in the order of the fragments, so that a warp's atomic covers adjacent bytes. This is where a
+// lane's value e goes, in the block of 16 queries and 8 columns that starts at (query, column).
+__device__ int place_in_sums(int query, int column, int lane, int e) {
+    return query * D + column * 16 + (V4 ? 4 * lane + e : e * WARP_SIZE + lane);
 }
-""",
-    uses=[MMA_TILES],
-)
-
-# ---- Rungs 3 and 4: one pass, pipelined ---------------------------------------------------------------------
-# Rung 3 (ONE_PASS). The second pass repeats two products and every exp. The block that owns the keys has dS
-# already, but spread over its warps by key, and dQ = dS K sums over the keys. So the warps pool dS in shared
-# memory, divide the product up anew, and add the result to global memory with atomics:
-#
-#                   dS^T: Br queries                       dQ_i: D columns
-#        warp 0   [ 16 keys          ]                   [ warp 0 | warp 1 | warp 2 | warp 3 ]   32 queries
-#        warp 1   [ 16 keys          ]    ->  barrier -> [ warp 4 | warp 5 | warp 6 | warp 7 ]   32 queries
-#         ...
-#
-# The sums are fp32, and lie in the order of the fragments, [16 queries][8 columns][e][lane], so that a warp's
-# atomic covers 128 adjacent bytes. A last kernel puts them in order, and rounds them.
-#
-# Rung 4 (STAGES = 2). dK and dV take half of all registers, so an SM holds few warps, and none has other work
-# while a tile arrives. With a second buffer the next tile of queries is copied while this one is used.
+""")
 
 ADD_TO_DQ = Snippet(
     r"""
 constexpr int DS_PITCH = Br + CHUNK;  // an odd number of chunks: 8 rows start in 8 different groups of banks
 
+__device__ void store_pair(T* to, float first, float second) {
+    *reinterpret_cast<u32*>(to) = pack2<T>(first, second);
+}
+
 template <int SLICES>
 __device__ void store_dS(T* dS_warp, const Fragments<SLICES, Br / 8>& dS) {
     for_each_value(dS, [&](int s, int n, int e) {
         if (e % 2 == 0) {
-            u32* pair = reinterpret_cast<u32*>(dS_warp + row_of(s, e) * DS_PITCH + column_of(n, e));
-            *pair = pack2<T>(dS[s][n][e], dS[s][n][e + 1]);
+            store_pair(dS_warp + row_of(s, e) * DS_PITCH + column_of(n, e), dS[s][n][e], dS[s][n][e + 1]);
         }
     });
 }
 
-// Line 15: sums += dS K_j. The tile holds dS^T, so ldmatrix transposes this operand too.
+// sums += dS K_j. The tile holds dS^T, so ldmatrix transposes this operand too.
 __device__ void add_to_dQ(float* sums, T* dS_tile, T* K_j) {
     constexpr int SLICES = 2;
     constexpr int ACROSS = WARPS / (Br / 16 / SLICES);  // warps side by side
@@ -611,82 +555,96 @@ __device__ void add_to_dQ(float* sums, T* dS_tile, T* K_j) {
         }
         add_step(dQ, a, K_j, key, column);
     }
+    for_each_value(dQ, [&](int s, int n, int e) {
+        float* to = sums + place_in_sums(row, column, lane_id(), 0) + place_in_sums(16 * s, 8 * n, 0, e);
 #if V4
-    sums += row * D + column * 16 + lane_id() * 4;
-    for_each_value(dQ, [&](int s, int n, int e) {
-        if (e == 0) asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" :: "l"(sums + 16 * s * D + 4 * n * WARP_SIZE), "f"(dQ[s][n][0]), "f"(dQ[s][n][1]), "f"(dQ[s][n][2]), "f"(dQ[s][n][3]) : "memory");
-    });
+        if (e == 0) asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" :: "l"(to),
+            "f"(dQ[s][n][0]), "f"(dQ[s][n][1]), "f"(dQ[s][n][2]), "f"(dQ[s][n][3]) : "memory");
 #else
-    sums += row * D + column * 16 + lane_id();
-    for_each_value(dQ, [&](int s, int n, int e) {
-        atomicAdd(sums + 16 * s * D + (4 * n + e) * WARP_SIZE, dQ[s][n][e]);
-    });
+        atomicAdd(to, dQ[s][n][e]);
 #endif
+    });
 }
 """,
-    uses=[MMA_TILES],
+    uses=[MMA_TILES, SUMS],
 )
 
-KEY_GRADIENTS_MMA = Kernel(
+GRADIENTS_MMA = Kernel(
     r"""
 constexpr int SLICES = Bc / WARPS / 16;
 
 struct Stage {
-    T Q_i[Br * D], dO_i[Br * D];
+    T Q_i[Br * D], dO_i[Br * D], dS[Bc * DS_PITCH];
     Row rows[Br];
 };
 
-// A block for each tile of keys of each KV head. Here S, P and dS are transposed: a row is a key.
+// Which tile of which KV head a block takes. Under a causal mask the first tiles have the most work, and one that
+// starts late ends alone. So a few heads at a time, few enough to stay in L2, start with their first tiles.
+struct Turn {
+    int kv_index, tile;
+
+    __device__ Turn(int tiles) {
+        int first = blockIdx.x / (TOGETHER * tiles) * TOGETHER;
+        int heads = min(TOGETHER, gridDim.x / tiles - first);
+        int block = blockIdx.x - first * tiles;
+        kv_index = first + block % heads;
+        tile = block / heads;
+    }
+};
+
+// A block for each of `tiles` tiles of keys of each KV head. S, P and dS are transposed: a row is a key.
 extern "C" __global__ void __launch_bounds__(THREADS)
-key_gradients_mma(const T* q, const T* k, const T* v, const i64* kv_start, const i64* kv_end, Problem p,
-                  const T* d_out, Strides d_o, const float* terms, int padded_Nq, T* dk, T* dv, float* dq_sums) {
+gradients_mma(const T* q, const T* k, const T* v, const i64* kv_start, const i64* kv_end, Problem p,
+              const T* d_out, Strides d_o, const float* terms, int padded_Nq, float* dq_sums, T* dk, T* dv,
+              int first_tile, int tiles) {
     extern __shared__ __align__(128) T K_j[];
     T* V_j = K_j + Bc * D;
     Stage* stages = reinterpret_cast<Stage*>(V_j + Bc * D);
-    T* dS_tile = reinterpret_cast<T*>(stages + STAGES);
 
-    Turn turn(ceil_div(p.Nk, Bc));
+    Turn turn(tiles);
     int group = p.Hq / p.Hkv;
-    int first_head = turn.head * group;
+    int first_head = turn.kv_index * group;
     Head head(p, first_head, kv_start, kv_end);  // the masks are the same for the whole group
-    int j = turn.rank * Bc;                                                             // line 5
+    int j = (first_tile + turn.tile) * Bc;                                              // line 5
     int warp_row = warp_id() * 16 * SLICES;
     int key = j + warp_row;  // this warp's first
-    int first_i = first_query_seeing(head, j, p) / Br * Br;
-    int heads = j < head.keys ? group : 0;
     q += head.q;
     d_out += offset_of_head(first_head, d_o, p);
 
-    // Starts copying tile i of the group's head h, if there is such a head (line 9).
-    auto copy_queries = [&](Stage& to, int h, int i) {
-        if (h < heads) {
-            copy_tile<Br>(to.Q_i, query_rows(q + h * p.q.head, p.q.row, head, p), i, p.d);
-            copy_tile<Br>(to.dO_i, query_rows(d_out + h * d_o.head, d_o.row, head, p), i, p.d);
-            const Row* rows = reinterpret_cast<const Row*>(terms) + i64(first_head + h) * padded_Nq + i;
-            if (threadIdx.x < Br / 2) {
-                cp_async(to.rows + 2 * threadIdx.x, rows + 2 * threadIdx.x);
+    // A step takes one tile of queries of one head: the group's heads in turn, and then the next tile.
+    int first_i = first_query_seeing(head, j, p) / Br * Br;
+    int steps = j < head.keys ? (padded_Nq - first_i) / Br * group : 0;
+    auto first_query = [&](int step) { return first_i + step / group * Br; };
+    auto first_row = [&](int step) { return i64(first_head + step % group) * padded_Nq + first_query(step); };
+    auto copy_queries = [&](int step) {                                                 // line 9
+        if (step < steps) {
+            Stage& to = stages[step % STAGES];
+            int h = step % group;
+            copy_tile<Br>(to.Q_i, query_rows(q + h * p.q.head, p.q.row, head, p), first_query(step), p.d);
+            copy_tile<Br>(to.dO_i, query_rows(d_out + h * d_o.head, d_o.row, head, p), first_query(step), p.d);
+            if (int r = 2 * threadIdx.x; r < Br) {
+                cp_async(to.rows + r, reinterpret_cast<const Row*>(terms) + first_row(step) + r);
             }
         }
         cp_async_commit();
     };
 
-    Fragments<SLICES, D / 8> dK = {}, dV = {};                                          // line 7
-    if (heads > 0) {                                                                    // line 6
+    if (steps > 0) {                                                                    // line 6
         copy_tile<Bc>(K_j, key_rows(k + head.k, p.k.row, head), j, p.d);
         copy_tile<Bc>(V_j, key_rows(v + head.v, p.v.row, head), j, p.d);
     }
-    copy_queries(stages[0], 0, first_i);
+    for (int step = 0; step < STAGES; step++) {
+        copy_queries(step);
+    }
+    Fragments<SLICES, D / 8> dK = {}, dV = {};                                          // line 7
 
-    for (int step = 0, h = 0, i = first_i; h < heads; step++) {                         // line 8
-        int next_h = i + Br < p.Nq ? h : h + 1;
-        int next_i = i + Br < p.Nq ? i + Br : first_i;
-        Stage& stage = stages[step % STAGES];
-        cp_async_wait<0>();
-        __syncthreads();  // this stage is whole, and all warps are done with the other one and with dS_tile
-        if (STAGES == 2) {
-            copy_queries(stages[(step + 1) % STAGES], next_h, next_i);
+    for (int step = 0; step < steps; step++) {                                          // line 8
+        if (STAGES == 1 || step == 0) {
+            cp_async_wait<STAGES - 1>();
+            __syncthreads();  // this step's tiles are whole, and all warps are done with its stage's dS
         }
-
+        Stage& stage = stages[step % STAGES];
+        int i = first_query(step);
         Fragments<SLICES, Br / 8> P = {}, dS;
         multiply_tiles(P, K_j + warp_row * D, stage.Q_i);                               // line 10: S so far
         for_each_value(P, [&](int s, int n, int e) {
@@ -705,26 +663,24 @@ key_gradients_mma(const T* q, const T* k, const T* v, const i64* kv_start, const
             P[s][n][e] = fast_exp2(P[s][n][e]);
             dS[s][n][e] *= P[s][n][e];
         });
-        if (ONE_PASS) {
-            store_dS(dS_tile + warp_row * DS_PITCH, dS);
-        }
+        store_dS(stage.dS + warp_row * DS_PITCH, dS);
         add_product(dV, P, stage.dO_i);                                                 // line 12
         add_product(dK, dS, stage.Q_i);                                                 // line 16
-        __syncthreads();  // dS_tile is whole, and all warps are done with this stage
+        cp_async_wait<0>();
+        __syncthreads();  // dS is whole, and all warps are done with Q_i and dO_i; a second stage is ready
 
-        if (STAGES == 1) {
-            copy_queries(stage, next_h, next_i);
-        }
-        if (ONE_PASS) {
-            add_to_dQ(dq_sums + (i64(first_head + h) * padded_Nq + i) * D, dS_tile, K_j);
-        }
-        h = next_h;
-        i = next_i;
+        copy_queries(step + STAGES);
+        add_to_dQ(dq_sums + first_row(step) * D, stage.dS, K_j);                        // line 15
     }
 
-    auto offset = [&](int r) { return row_of_key(key + r, turn.head, kv_start, p) * p.d; };
-    store_rows(dK, p.scale, p.Nk - key, p.d, [&](int r) { return dk + offset(r); });    // line 18
-    store_rows(dV, 1.0f, p.Nk - key, p.d, [&](int r) { return dv + offset(r); });
+    KeyOrder order(p, turn.kv_index, kv_start);
+    for_each_value(dK, [&](int s, int n, int e) {                                       // line 18
+        if (e % 2 == 0 && key + row_of(s, e) < p.Nk && 8 * n < p.d) {
+            i64 at = order.offset_of(key + row_of(s, e), p) + column_of(n, e);
+            store_pair(dk + at, p.scale * dK[s][n][e], p.scale * dK[s][n][e + 1]);
+            store_pair(dv + at, dV[s][n][e], dV[s][n][e + 1]);
+        }
+    });
 }
 """,
     uses=[ADD_TO_DQ],
@@ -732,32 +688,25 @@ key_gradients_mma(const T* q, const T* k, const T* v, const i64* kv_start, const
 
 ROUND_DQ = Kernel(
     r"""
-// A block for each 16 queries of each head, and a thread for each 8 columns of a query.
+// Puts the sums in order. A block for each 16 queries of each head, and a thread for each 8 columns of a query.
 extern "C" __global__ void round_dq(const float* dq_sums, T* dq, int padded_Nq, int Nq, int d, float scale) {
     int slices = padded_Nq / 16;
     int row = threadIdx.x / (D / 8);
-    int n = threadIdx.x % (D / 8);
+    int column = threadIdx.x % (D / 8) * 8;
     int query = blockIdx.x % slices * 16 + row;
-    if (query >= Nq || 8 * n >= d) {
+    if (query >= Nq || column >= d) {
         return;
     }
+    const float* sums = dq_sums + i64(blockIdx.x) * 16 * D;
     float values[8];
-#if V4
-    const float* block = dq_sums + i64(blockIdx.x) * 16 * D + 4 * n * WARP_SIZE + row / 8 * 2 + row % 8 * 16;
-    for (int c = 0; c < 8; c++) values[c] = scale * block[c / 2 * 4 + c % 2];
-#else
-    const float* block = dq_sums + i64(blockIdx.x) * 16 * D + (4 * n + row / 8 * 2) * WARP_SIZE;
-    Vec<float> even = Vec<float>::load(block + row % 8 * 4);
-    Vec<float> odd = Vec<float>::load(block + row % 8 * 4 + WARP_SIZE);
 #pragma unroll
-    for (int c = 0; c < 4; c++) {
-        values[2 * c] = scale * even[c];
-        values[2 * c + 1] = scale * odd[c];
+    for (int c = 0; c < 8; c++) {
+        values[c] = scale * sums[place_in_sums(0, column, row % 8 * 4 + c / 2, row / 8 * 2 + c % 2)];
     }
-#endif
-    Vec<T>::pack(values).store(dq + (i64(blockIdx.x / slices) * Nq + query) * d + 8 * n);
+    Vec<T>::pack(values).store(dq + (i64(blockIdx.x / slices) * Nq + query) * d + column);
 }
-"""
+""",
+    uses=[SUMS],
 )
 
 
@@ -766,10 +715,13 @@ class Tiles(NamedTuple):
     Bc: int
     warps: int
 
+    def shared_bytes(self, D: int, stages: int) -> int:
+        """K_j and V_j, and in each Stage Q_i, dO_i, dS and the Rows."""
+        return 2 * (2 * self.Bc * D + stages * (2 * self.Br * D + self.Bc * (self.Br + 8) + 4 * self.Br))
 
-# By D. Where a block owns keys, the first that fits the card's shared memory. More keys mean fewer atomics.
-KEY_TILES = {64: [Tiles(64, 128, 8), Tiles(64, 64, 4)], 128: [Tiles(64, 128, 8), Tiles(32, 64, 4)]}
-QUERY_TILES = {64: Tiles(128, 64, 4), 128: Tiles(64, 64, 4)}
+
+# By D; the first that fits the card's shared memory is taken. More keys a block mean fewer atomics.
+TILES = {64: [Tiles(64, 128, 8)], 128: [Tiles(64, 128, 8), Tiles(32, 128, 8), Tiles(32, 64, 4)]}
 
 
 def why_not_tensor_cores(g: Backward) -> str | None:
@@ -780,48 +732,43 @@ def why_not_tensor_cores(g: Backward) -> str | None:
     return None
 
 
-def shared_for_keys(tiles: Tiles, D: int, one_pass: bool, stages: int) -> int:
-    """Bytes: K_j and V_j, the stages, and dS."""
-    Br, Bc, _ = tiles
-    return 4 * Bc * D + stages * Br * (4 * D + 8) + one_pass * 2 * Bc * (Br + 8)
-
-
-def tensor_cores(g: Backward, one_pass: bool = True, pipelined: bool = True, kt=None, qt=None, together=4, v4=0) -> Gradients:
+def tensor_cores(
+    g: Backward,
+    pipelined: bool = True,
+    deterministic: bool = False,
+    kt: Any = None,
+    together: int = 4,
+    v4: int = 0,
+) -> Gradients:
     if reason := why_not_tensor_cores(g):
         raise Unsupported(reason)
     (B, Hq, Nq, d), (_, Hkv, Nk, _) = g.a.q.shape, g.a.k.shape
     T, D, card = g.out.dtype, 64 if d <= 64 else 128, card_of(g.out.device)
     stages = 2 if pipelined and card.arch >= 80 else 1  # before sm_80 a copy stalls its thread anyway
-    for_keys = kt or next(t for t in KEY_TILES[D] if shared_for_keys(t, D, one_pass, stages) <= card.shared_limit)
-    for_queries = qt or QUERY_TILES[D]
-    terms = row_terms(g, D, for_keys.Br if one_pass else max(for_keys.Br, for_queries.Br))
-    arguments, padded_Nq = common_arguments(g, terms), terms.shape[2]
+    Br, Bc, warps = tiles = kt or next(t for t in TILES[D] if t.shared_bytes(D, stages) <= card.shared_limit)
+    terms = row_terms(g, D, Br)
+    padded_Nq = terms.shape[2]
     dq, dk, dv = empty_gradients(g)
-    if Nq == 0:
-        return dq, dk.zero_(), dv.zero_()
-    dq_sums = empty((B, Hq, padded_Nq, D), torch.float32, dq.device).zero_() if one_pass else None
+    dq_sums = empty((B, Hq, padded_Nq, D), torch.float32, dq.device).zero_()
 
-    Br, Bc, warps = for_keys
-    KEY_GRADIENTS_MMA(
-        B * Hkv * ceil_div(Nk, Bc),
-        32 * warps,
-        (*arguments, dk, dv, dq_sums),
-        shared=shared_for_keys(for_keys, D, one_pass, stages),
-        T=T,
-        D=D,
-        Br=Br,
-        Bc=Bc,
-        WARPS=warps,
-        ONE_PASS=one_pass,
-        STAGES=stages,
-        TOGETHER=together, V4=v4,
-    )
-    if one_pass:
-        ROUND_DQ(B * Hq * padded_Nq // 16, 2 * D, (dq_sums, dq, padded_Nq, Nq, d, g.a.scale), T=T, D=D, V4=v4)
-    else:
-        Br, Bc, warps = for_queries
-        grid, shared = B * Hq * ceil_div(Nq, Br), 4 * (Br + Bc) * D
-        QUERY_GRADIENTS_MMA(grid, 32 * warps, (*arguments, dq), shared=shared, T=T, D=D, Br=Br, Bc=Bc, WARPS=warps, TOGETHER=together)
+    # Within a launch only the key tiles of one head add to the same sums. With one tile a launch, nothing races.
+    key_tiles = ceil_div(Nk, Bc)
+    for first, count in [(tile, 1) for tile in range(key_tiles)] if deterministic else [(0, key_tiles)]:
+        GRADIENTS_MMA(
+            B * Hkv * count,
+            32 * warps,
+            (*common_arguments(g, terms), dq_sums, dk, dv, first, count),
+            shared=tiles.shared_bytes(D, stages),
+            T=T,
+            D=D,
+            Br=Br,
+            Bc=Bc,
+            WARPS=warps,
+            STAGES=stages,
+            TOGETHER=together,
+            V4=v4,
+        )
+    ROUND_DQ(B * Hq * padded_Nq // 16, 2 * D, (dq_sums, dq, padded_Nq, Nq, d, g.a.scale), T=T, D=D, V4=v4)
     return dq, dk, dv
 
 
@@ -831,7 +778,7 @@ def tensor_cores(g: Backward, one_pass: bool = True, pipelined: bool = True, kt=
 def best_rung(g: Backward) -> Callable[[Backward], Gradients]:
     if why_not_tensor_cores(g):
         return plain
-    return partial(tensor_cores, one_pass=not torch.are_deterministic_algorithms_enabled())
+    return partial(tensor_cores, deterministic=torch.are_deterministic_algorithms_enabled())
 
 
 def backward(
@@ -862,40 +809,34 @@ def backward(
     return best_rung(g)(g)
 
 
-def forward_and_backward(g: Backward) -> Gradients:
-    """What a training step asks of attention. The forward pass is the library's: on an H100, recipe 11."""
-    a = g.a
-    options = {"causal": a.causal, "scale": a.scale, "kv_start": a.kv_start, "kv_end": a.kv_end}
-    out, lse = dispatch.flash_attention(a.q, a.k, a.v, return_lse=True, **options)
-    return backward(a.q, a.k, a.v, out, lse, g.d_out, g.d_lse, **options)
-
-
 # ---- Peers, cases, and the run ------------------------------------------------------------------------------
 
 
-def inputs(
-    dtype: torch.dtype,
-    device: torch.device,
-    B: int,
-    H: int,
-    N: int,
-    d: int,
-    causal: bool = False,
-    Hkv: int | None = None,
-    Nk: int | None = None,
-    padded: bool = False,
-    through_lse: bool = False,
-) -> tuple[Backward]:
-    """Recipe 01's inputs, and its results for them."""
-    (a,) = forward.inputs(dtype, device, B, H, N, d, causal, Hkv, Nk, padded)
-    lse = torch.empty(a.q.shape[:3], dtype=torch.float32, device=device)
-    out = forward.best_rung(a)(a._replace(lse=lse))
-    return (Backward(a, out, lse, torch.randn_like(a.q), torch.randn_like(lse) if through_lse else None),)
+def options_of(a: Any) -> dict[str, Any]:
+    return {"causal": a.causal, "scale": a.scale, "kv_start": a.kv_start, "kv_end": a.kv_end}
+
+
+def forward_and_backward(g: Backward) -> Gradients:
+    """What a training step asks of attention. The forward pass is the library's: on an H100, recipe 11."""
+    out, lse = dispatch.flash_attention(*g.a[:3], return_lse=True, **options_of(g.a))
+    return backward(g.a.q, g.a.k, g.a.v, out, lse, g.d_out, g.d_lse, **options_of(g.a))
+
+
+@wraps(forward.inputs, assigned=())  # the sizes are recipe 01's
+def inputs(dtype: torch.dtype, device: torch.device, **sizes: Any) -> tuple[Backward]:
+    """A padded case, which no peer takes anyway, also gets a gradient through L."""
+    (a,) = forward.inputs(dtype, device, **sizes)
+    out, lse = dispatch.flash_attention(*a[:3], return_lse=True, **options_of(a))
+    return (Backward(a, out, lse, torch.randn_like(out), torch.randn_like(lse) if sizes.get("padded") else None),)
 
 
 def verifier(g: Backward) -> Judge:
-    """Twice the forward pass's bound: besides its own roundings, dS inherits that of O through Delta."""
-    expected = reference(g)
+    """A reference must have the same rounded inputs, and O is one. Its rounding moves Delta, as a gradient through
+    L does, so autograd is given that gradient too. The bound is doubled as dS is a second rounded intermediate."""
+    exact = forward.reference(g.a)
+    compare(g.out, exact)
+    shift = ((exact - g.out) * g.d_out).sum(-1)
+    expected = reference(g._replace(d_lse=shift if g.d_lse is None else shift + g.d_lse))
 
     def judge(gradients: Gradients, slack: float) -> Verdict:
         verdicts = []
@@ -932,7 +873,7 @@ def sdpa_backward(backend: SDPBackend, g: Backward) -> Callable[[], tuple[Tensor
     return torch.no_grad()(lambda: out.grad_fn(g.d_out)[:3])
 
 
-BACKENDS = {"SDPA flash": SDPBackend.FLASH_ATTENTION, "SDPA cuDNN": SDPBackend.CUDNN_ATTENTION}
+BACKENDS = {peer.name: peer.prepare.args[0] for peer in forward.LADDER.peers}  # recipe 01's three
 TIMED = [Case(torch.float16, B=2, H=16, N=1024, d=d, causal=causal) for d, causal in ((64, False), (128, True))]
 LARGE = Case(torch.bfloat16, B=4, H=16, N=4096, d=128, causal=True)
 
@@ -943,14 +884,13 @@ LADDER = Ladder(
     work=partial(work, 5),
     rungs=[
         Rung("plain", "rebuild P from L, in two passes", plain),
-        Rung("mma", "tensor cores, on S transposed", partial(tensor_cores, one_pass=False, pipelined=False)),
-        Rung("one-pass", "dQ by atomics", partial(tensor_cores, pipelined=False)),
+        Rung("mma", "tensor cores; one pass, dQ by atomics", partial(tensor_cores, pipelined=False)),
         Rung("pipelined", "copy while computing", tensor_cores),
     ],
     peers=[Peer(name, partial(sdpa_backward, backend)) for name, backend in BACKENDS.items()],
     checks=[
         Case(torch.float16, B=1, H=1, N=140, d=64, causal=True),
-        Case(torch.bfloat16, B=2, H=2, N=33, d=128, causal=True, Hkv=1, Nk=77, padded=True, through_lse=True),
+        Case(torch.bfloat16, B=2, H=2, N=33, d=128, causal=True, Hkv=1, Nk=77, padded=True),
         Case(torch.float16, B=1, H=1, N=40, d=40, causal=True, Nk=31),
         Case(torch.float32, B=1, H=2, N=11, d=201, Hkv=1, Nk=19),
     ],

@@ -1,4 +1,4 @@
-"""18 Attention variants: one small language model, trained with MHA, GQA and MQA, naively and with flash attention.
+"""18 Attention variants: a small language model, trained with MHA, GQA and MQA, naively and with flash attention.
 
 Problem   Two choices are often listed as one. How many KV heads a model has changes WHAT it computes. Whether
           attention stores its scores changes only HOW. Train a model of bytes in all six ways, and compare.
@@ -67,7 +67,7 @@ HELD_OUT = 0.1  # of the text, at its end
 LEARNING_RATE = 2e-3
 LOSS_SCALE = 1024  # keeps small gradients above fp16's underflow; Adam's steps do not depend on it
 GRADIENT_SLACK = 4  # times one kernel's bound: every layer rounds, forward and backward
-LOSS_GAP = 0.03  # rounding makes two runs drift apart, but by less than this share of the loss
+LOSS_GAP = 0.01  # rounding makes two runs drift apart, but by less than this share of the loss
 WINDOW = 20  # steps that a loss is averaged over
 
 

@@ -2,7 +2,7 @@ import math
 
 from kernel_cookbook.bench import Mismatch, compare
 from kernel_cookbook.bench.timing import extra_memory
-from kernel_cookbook.bench.verify import run_guarded
+from kernel_cookbook.bench.verify import BOUNDS, run_guarded
 from kernel_cookbook.cards import simulating
 from kernel_cookbook.kernel import planning
 from kernel_cookbook.loader import load_recipe
@@ -41,7 +41,8 @@ def backward(g):
 def check(g, run=backward):
     gradients = run_guarded(run, g)
     assert all(x.dtype == g.out.dtype and x.is_contiguous() for x in gradients)
-    recipe.verifier(g)(gradients, 1.0)
+    for got, expected in zip(gradients, recipe.reference(g), strict=True):  # autograd alone: it never sees `out`
+        compare(got, expected, 2 * BOUNDS[got.dtype])
     return gradients
 
 
@@ -67,11 +68,17 @@ def test_reference_is_the_gradient_of_torchs_attention(causal):
 
 @pytest.mark.parametrize("wrong", range(3))
 def test_the_verifier_looks_at_each_gradient(wrong):
-    g = unfilled(torch.float32)
+    g = after_forward(*qkv("cpu", torch.float32))
     gradients = [x.float() for x in recipe.reference(g)]
     gradients[wrong][0, 0, 3, 5] += 0.01
     with pytest.raises(Mismatch, match=f"d{'qkv'[wrong]}: element"):
         recipe.verifier(g)(gradients, 1.0)
+
+
+def test_the_verifier_does_not_excuse_a_wrong_forward_pass():
+    g = after_forward(*qkv("cpu", torch.float32))
+    with pytest.raises(Mismatch):
+        recipe.verifier(g._replace(out=g.out + 0.01))
 
 
 @both_paths
@@ -173,15 +180,17 @@ def test_any_scale(device, dtype, scale):
 
 
 def test_bf16_on_a_t4_takes_the_plain_rung():
-    for arch, kernel in (("sm_75", "key_gradients"), ("sm_80", "key_gradients_mma")):
+    for arch, kernel in (("sm_75", "key_gradients"), ("sm_80", "gradients_mma")):
         with simulating(arch):
             assert kernel in kernels_of(unfilled(torch.bfloat16))
 
 
-def test_deterministic_mode_takes_two_passes(monkeypatch):
-    assert "query_gradients_mma" not in kernels_of(unfilled(torch.float16))
+def test_deterministic_mode_launches_one_tile_of_keys_at_a_time(device, monkeypatch):
+    g = after_forward(*qkv(device, torch.float16, Nk=140))
+    assert kernels_of(g).count("gradients_mma") == 1
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
-    assert "query_gradients_mma" in kernels_of(unfilled(torch.float16))
+    assert kernels_of(g).count("gradients_mma") > 1
+    check(g)
 
 
 @pytest.mark.parametrize(
@@ -210,13 +219,13 @@ def test_graph_replay_follows_new_inputs_and_lengths(dtype):
     replay()
     g.d_out.normal_()
     end.fill_(77)
-    recipe.verifier(g)(replay(), 1.0)
+    check(g, lambda _: replay())
 
 
 @pytest.mark.gpu
-def test_two_passes_give_the_same_bits_every_time():
+def test_deterministic_mode_gives_the_same_bits_every_time():
     g = after_forward(*qkv("cuda", torch.float16, H=8, Nq=2048, Nk=2048))
-    first, second = (recipe.tensor_cores(g, one_pass=False) for _ in range(2))
+    first, second = (recipe.tensor_cores(g, deterministic=True) for _ in range(2))
     assert all(map(torch.equal, first, second))
 
 
