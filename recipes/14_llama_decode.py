@@ -28,13 +28,14 @@ Paper     [1] Touvron et al. 2023, LLaMA, section 2.2                         ht
               x, logits   residual stream, output    fp32                           global
 
           Checkpoints pair element i of a head with i + d / 2. We reorder the rows to pair neighbours, as [2] does.
-Borrows   flash_attention (01), linear (04) and the packed weights of 13; sample (09).
-Limits    One sequence. Widths and the head size are multiples of 8, up to 32768 and 256. No sliding window, and of
-          RoPE's scalings only Llama 3's. Production engines batch sequences (recipe 15) and quantise the cache.
+Borrows   flash_attention (01) and linear (04) for prefill, the integer weights of 13, sample (09).
+Limits    One sequence. Widths are multiples of 16 up to 32768, and the head size one of 8 up to 256. No sliding
+          window, and of RoPE's scalings only Llama 3's. Production engines batch sequences (recipe 15), and
+          quantise the cache too.
 Try       1. Run with --chat --prompt "Why is the sky blue?", and again with --precision int4.
           2. In `matvec`, move wait_for_earlier_kernels() above the loads of the weights. The result is the same,
-             and on a GPU the overlapped rung loses most of its lead.
-          3. In `pack`, leave out the index [qkv_rows]. The rungs now rotate the wrong pairs, and fail.
+             and on an H100 the overlapped rung of --compile slows down.
+          3. In `pack`, leave out the index [qkv_rows]. The wrong pairs are now rotated, and the checks fail.
 """
 
 import enum
@@ -65,7 +66,8 @@ quantized = load_recipe("13")
 
 MAX_WIDTH, MAX_HEAD_SIZE = 32768, 256
 REGISTERS_AN_SM = 65536
-SHORT_CONTEXT, MAX_SPLITS = 384, 32  # up to this many keys, a split would not repay its merge
+SHORT_CONTEXT = 384  # up to this many keys, a split would not repay its merge
+MAX_SPLITS = 32
 GROUP_SIZE = 64  # of INT8 and INT4 weights that share a scale
 Matrix = Any  # a tensor [N, K], or recipe 13's QuantizedWeight
 
@@ -424,21 +426,13 @@ matvec(const void* matrix, const float* scales, const In* input, const float* ga
 )
 
 
-class Tile(NamedTuple):
-    span: int  # neighbouring weights that a thread takes
-    spans: int  # of each row, for each thread
-    rows: int
-    registers: int  # the most that a thread may use
-
-
-def tile_for(N: int, K: int, bits: int) -> Tile:
-    """An SM should hold as many weights as its registers allow, and a matrix have enough blocks for all SMs."""
-    span = 8 if bits >= 16 else 16
-    roomy = bits != 16
-    spans = ceil_div(K, (512 if roomy else 1024) * span)
-    if bits == 16 and N > 2048 and 1024 < K <= 2048:
-        return Tile(span, spans, 16, 128)
-    return Tile(span, spans, max(2, 8 >> (spans - 1).bit_length()), 128 if roomy else 64)
+def tile_for(N: int, K: int, bits: int) -> tuple[int, int, int, int]:
+    """A span's weights, a thread's spans of a row, a block's rows, and the registers that a thread may use."""
+    span = 8 if bits > 4 else 32 if K > 4096 and K % 32 == 0 else 16
+    registers = 64 if bits in (8, 16) else 128  # fp32 needs room for its weights, and INT4 for its inputs
+    spans = ceil_div(K, REGISTERS_AN_SM // registers * span)
+    rows = 4 if N > 768 and N * K <= 2**22 else 8  # a small matrix is quicker in more blocks
+    return span, spans, max(2, rows >> (spans - 1).bit_length()), registers
 
 
 def matvec(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None, early: bool = False) -> None:
@@ -633,18 +627,15 @@ extern "C" __global__ void __launch_bounds__(D, 1) merge(const float* partial, T
 )
 
 
-def attention_plan(config: llama.Config, sm_count: int, split: bool) -> tuple[int, int, int, int]:
-    """A block's heads, the splits, a block's warps, and the keys that a team loads at once."""
-    if not split:
-        return 1, 1, 16, 2
-    heads = max(n for n in range(1, 5) if config.heads // config.kv_heads % n == 0)  # more would not fit registers
-    return heads, min(ceil_div(2 * sm_count * heads, config.heads), MAX_SPLITS), 8, 4
-
-
 def attend(qkv: Tensor, slot: Slot, split: bool, early: bool) -> Tensor:
     config, T, device = slot.model.config, qkv.dtype, qkv.device
     d, group = config.head_size, config.heads // config.kv_heads
-    heads, splits, warps, keys = attention_plan(config, card_of(device).sm_count, split)
+    heads, splits = 1, 1
+    if split:  # a block for each SM; more than 4 heads would not fit its registers
+        heads = max(n for n in range(1, 5) if group % n == 0)
+        splits = min(max(card_of(device).sm_count * heads // config.heads, 1), MAX_SPLITS)
+    warps = 16 if d <= 128 else 8
+    keys = 4 if T.itemsize == 2 and (split or d > 64) else 2
     out = empty((1, config.heads * d), T, device)
     parts = empty((config.heads, splits, d + 2), torch.float32, device) if split else None
     lanes = 1 << (d // 8 - 1).bit_length()
