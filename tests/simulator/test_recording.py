@@ -23,6 +23,7 @@ from simulator import recording
 from simulator.probes import FLOATS
 
 RECORDING = json.loads(recording.PATH.read_text())
+WITH_KERNELS = [path for path in recipe_paths() if "__global__" in path.read_text("utf-8")]
 CPU = torch.device("cpu")
 ADVICE = "add a probe to tests/simulator/ if there is none, and run tools/record_instructions.py on a GPU"
 
@@ -96,7 +97,7 @@ def recipe_sources(path, arch, folder):
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90", "sm_120"])
 @pytest.mark.parametrize(
-    "path", [pytest.param(path, id=path.stem, marks=pytest.mark.recipe(path.stem)) for path in recipe_paths()]
+    "path", [pytest.param(path, id=path.stem, marks=pytest.mark.recipe(path.stem)) for path in WITH_KERNELS]
 )
 def test_every_form_that_a_recipe_uses_is_recorded(path, arch, tmp_path):
     sources = recipe_sources(path, arch, tmp_path)
