@@ -206,11 +206,6 @@ def common_arguments(g: Backward, terms: Tensor) -> tuple[object, ...]:
     return *of_forward, g.d_out, g.d_out.stride()[:3], terms, terms.shape[2]
 
 
-def empty_gradients(g: Backward) -> Gradients:
-    dq, dk, dv = (empty(x.shape, x.dtype, x.device) for x in (g.a.q, g.a.k, g.a.v))
-    return dq, dk, dv
-
-
 # ---- Rung 1: two passes in fp32 -----------------------------------------------------------------------------
 # dK and dV are sums down the columns of dS and P, and dQ along the rows. So each gets a kernel in which that sum
 # stays in registers. The two mirror each other, and recipe 01's rung 3: a warp OWNS a key (or a query), and tiles
@@ -364,18 +359,18 @@ def plain(g: Backward) -> Gradients:
     (B, Hq, Nq, d), (_, Hkv, Nk, _) = g.a.q.shape, g.a.k.shape
     D = 32 * ceil_div(d, 32)
     owned, streamed = (8, 32) if D <= 128 else (8, 8)  # four tiles of fp32 in the 48 KB that every card gives
-    shape = {"T": g.out.dtype, "D": D, "OWNED": owned, "STREAMED": streamed}
+    shape: dict[str, Any] = {"T": g.out.dtype, "D": D, "OWNED": owned, "STREAMED": streamed}
     arguments = common_arguments(g, row_terms(g, D, owned))
-    dq, dk, dv = empty_gradients(g)
+    dq, dk, dv = (empty(x.shape, x.dtype, x.device) for x in (g.a.q, g.a.k, g.a.v))
     KEY_GRADIENTS(B * Hkv * ceil_div(Nk, owned), 32 * owned, (*arguments, dk, dv), **shape)
     QUERY_GRADIENTS(B * Hq * ceil_div(Nq, owned), 32 * owned, (*arguments, dq), **shape)
     return dq, dk, dv
 
 
 # ---- Rungs 2 and 3: one pass on tensor cores, pipelined -----------------------------------------------------
-# Rung 2. A warp owns SLICES slices of 16 keys. Recipe 01 showed that an mma's result is laid out as the next one's
-# left operand. dV = P^T dO wants P^T there, so the warp works out S^T rather than S, and four of the products
-# need no exchange between warps:
+# Rung 2. Rung 1 reads shared memory for every multiply-add; an mma works on registers. A warp owns SLICES slices
+# of 16 keys. As in recipe 01, an mma's result is laid out as the next one's left operand. dV = P^T dO wants P^T
+# there, so the warp works out S^T rather than S, and four of the products need no exchange between warps:
 #
 #      multiply_tiles    S^T = K Q^T    dP^T = V dO^T          add_product    dV += P^T dO    dK += dS^T Q
 #
@@ -578,20 +573,6 @@ struct Stage {
     Row rows[Br];
 };
 
-// Which tile of which KV head a block takes. Under a causal mask the first tiles have the most work, and one that
-// starts late ends alone. So a few heads at a time, few enough to stay in L2, start with their first tiles.
-struct Turn {
-    int kv_index, tile;
-
-    __device__ Turn(int tiles) {
-        int first = blockIdx.x / (TOGETHER * tiles) * TOGETHER;
-        int heads = min(TOGETHER, gridDim.x / tiles - first);
-        int block = blockIdx.x - first * tiles;
-        kv_index = first + block % heads;
-        tile = block / heads;
-    }
-};
-
 // A block for each of `tiles` tiles of keys of each KV head. S, P and dS are transposed: a row is a key.
 extern "C" __global__ void __launch_bounds__(THREADS)
 gradients_mma(const T* q, const T* k, const T* v, const i64* kv_start, const i64* kv_end, Problem p,
@@ -601,11 +582,16 @@ gradients_mma(const T* q, const T* k, const T* v, const i64* kv_start, const i64
     T* V_j = K_j + Bc * D;
     Stage* stages = reinterpret_cast<Stage*>(V_j + Bc * D);
 
-    Turn turn(tiles);
+    // Under a causal mask the first tiles have the most work, and one that starts late ends alone. So TOGETHER
+    // heads at a time, few enough to stay in L2, start with their first tiles.
+    int earlier_heads = blockIdx.x / (TOGETHER * tiles) * TOGETHER;
+    int heads = min(TOGETHER, gridDim.x / tiles - earlier_heads);
+    int turn = blockIdx.x - earlier_heads * tiles;
+    int kv_index = earlier_heads + turn % heads;
     int group = p.Hq / p.Hkv;
-    int first_head = turn.kv_index * group;
+    int first_head = kv_index * group;
     Head head(p, first_head, kv_start, kv_end);  // the masks are the same for the whole group
-    int j = (first_tile + turn.tile) * Bc;                                              // line 5
+    int j = (first_tile + turn / heads) * Bc;                                           // line 5
     int warp_row = warp_id() * 16 * SLICES;
     int key = j + warp_row;  // this warp's first
     q += head.q;
@@ -667,13 +653,13 @@ gradients_mma(const T* q, const T* k, const T* v, const i64* kv_start, const i64
         add_product(dV, P, stage.dO_i);                                                 // line 12
         add_product(dK, dS, stage.Q_i);                                                 // line 16
         cp_async_wait<0>();
-        __syncthreads();  // dS is whole, and all warps are done with Q_i and dO_i; a second stage is ready
+        __syncthreads();  // dS is whole, all warps are done with Q_i and dO_i, and any other stage is whole
 
         copy_queries(step + STAGES);
         add_to_dQ(dq_sums + first_row(step) * D, stage.dS, K_j);                        // line 15
     }
 
-    KeyOrder order(p, turn.kv_index, kv_start);
+    KeyOrder order(p, kv_index, kv_start);
     for_each_value(dK, [&](int s, int n, int e) {                                       // line 18
         if (e % 2 == 0 && key + row_of(s, e) < p.Nk && 8 * n < p.d) {
             i64 at = order.offset_of(key + row_of(s, e), p) + column_of(n, e);
@@ -717,11 +703,11 @@ class Tiles(NamedTuple):
 
     def shared_bytes(self, D: int, stages: int) -> int:
         """K_j and V_j, and in each Stage Q_i, dO_i, dS and the Rows."""
-        return 2 * (2 * self.Bc * D + stages * (2 * self.Br * D + self.Bc * (self.Br + 8) + 4 * self.Br))
+        return 4 * self.Bc * D + stages * (4 * self.Br * D + 2 * self.Bc * (self.Br + 8) + 8 * self.Br)
 
 
 # By D; the first that fits the card's shared memory is taken. More keys a block mean fewer atomics.
-TILES = {64: [Tiles(64, 128, 8)], 128: [Tiles(64, 128, 8), Tiles(32, 128, 8), Tiles(32, 64, 4)]}
+TILES = {64: [Tiles(64, 128, 8), Tiles(32, 128, 4)], 128: [Tiles(64, 128, 8), Tiles(32, 128, 8), Tiles(32, 64, 4)]}
 
 
 def why_not_tensor_cores(g: Backward) -> str | None:
@@ -748,7 +734,7 @@ def tensor_cores(
     Br, Bc, warps = tiles = kt or next(t for t in TILES[D] if t.shared_bytes(D, stages) <= card.shared_limit)
     terms = row_terms(g, D, Br)
     padded_Nq = terms.shape[2]
-    dq, dk, dv = empty_gradients(g)
+    dq, dk, dv = (empty(x.shape, x.dtype, x.device) for x in (g.a.q, g.a.k, g.a.v))
     dq_sums = empty((B, Hq, padded_Nq, D), torch.float32, dq.device).zero_()
 
     # Within a launch only the key tiles of one head add to the same sums. With one tile a launch, nothing races.
@@ -773,12 +759,6 @@ def tensor_cores(
 
 
 # ---- The recipe's function ----------------------------------------------------------------------------------
-
-
-def best_rung(g: Backward) -> Callable[[Backward], Gradients]:
-    if why_not_tensor_cores(g):
-        return plain
-    return partial(tensor_cores, deterministic=torch.are_deterministic_algorithms_enabled())
 
 
 def backward(
@@ -806,7 +786,9 @@ def backward(
             raise TypeError(f"{name} is {x.dtype}: it must be float32, as the forward pass returns it")
     d_lse = None if d_lse is None else d_lse.contiguous()
     g = Backward(a, dense_rows(out), lse.contiguous(), dense_rows(d_out), d_lse)
-    return best_rung(g)(g)
+    if why_not_tensor_cores(g):
+        return plain(g)
+    return tensor_cores(g, deterministic=torch.are_deterministic_algorithms_enabled())
 
 
 # ---- Peers, cases, and the run ------------------------------------------------------------------------------
@@ -873,7 +855,11 @@ def sdpa_backward(backend: SDPBackend, g: Backward) -> Callable[[], tuple[Tensor
     return torch.no_grad()(lambda: out.grad_fn(g.d_out)[:3])
 
 
-BACKENDS = {peer.name: peer.prepare.args[0] for peer in forward.LADDER.peers}  # recipe 01's three
+BACKENDS = {
+    "SDPA efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "SDPA flash": SDPBackend.FLASH_ATTENTION,
+    "SDPA cuDNN": SDPBackend.CUDNN_ATTENTION,
+}
 TIMED = [Case(torch.float16, B=2, H=16, N=1024, d=d, causal=causal) for d, causal in ((64, False), (128, True))]
 LARGE = Case(torch.bfloat16, B=4, H=16, N=4096, d=128, causal=True)
 

@@ -41,7 +41,6 @@ Try       1. Run with --shape N=4096. The tokens a step are the same, so flash a
 import argparse
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import NamedTuple
@@ -308,7 +307,7 @@ def compare_steps(setup: Setup, batch: Tensor, timed: bool) -> Table:
 def setups(session: Session) -> list[Setup]:
     flags = session.flags
     default = torch.bfloat16 if session.card.has_tensor_cores(torch.bfloat16) else torch.float16
-    setup = partial(Setup, dtype=DTYPES.get(flags.dtype, default), device=session.device)
+    dtype = DTYPES.get(flags.dtype, default)
     if session.simulated or flags.check:
         sizes = [{"N": 32, "steps": 3, "tokens": 32, "width": 64, "layers": 1}]
     elif flags.full:
@@ -322,7 +321,7 @@ def setups(session: Session) -> list[Setup]:
             raise ValueError("--shape: N and steps must be whole numbers")
         check_counts(2, **flags.shape)
         sizes = [{**sizes[0], **flags.shape}]
-    return [setup(variant, **size) for size in sizes for variant in KV_HEADS]
+    return [Setup(variant, dtype, session.device, **size) for size in sizes for variant in KV_HEADS]
 
 
 def ablation(session: Session) -> Iterator[Table | Finding]:
