@@ -119,7 +119,7 @@ class Slot(NamedTuple):
 # ---- Reference: the plain forward pass in float64, on the weights as they are stored ------------------------
 
 
-def reference(model: Packed, ids: Sequence[int], last: int = 0) -> Tensor:
+def reference(model: Packed, ids: Sequence[int], last: int = 0, dtype: torch.dtype = torch.float64) -> Tensor:
     """The logits after each id, or after the `last` of them."""
     config = model.config
 
@@ -135,7 +135,7 @@ def reference(model: Packed, ids: Sequence[int], last: int = 0) -> Tensor:
 
     blocks: Any = map(unpacked, model.blocks)  # one at a time: a large model would not fit twice
     weights = llama.Weights(config, model.tokens, blocks, cast(Tensor, model.head.gamma), plain(model.head))
-    return llama.forward(weights, ids, torch.float64, last)
+    return llama.forward(weights, ids, dtype, last)
 
 
 # ---- Loading: rows that meet in an epilogue become neighbours -----------------------------------------------

@@ -278,7 +278,8 @@ def forward(weights: Weights, ids: Sequence[int], dtype: torch.dtype | None = No
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """A group at a time, which keeps the scores of a long context small."""
-        return F.scaled_dot_product_attention(q, k.expand_as(q), v.expand_as(q), is_causal=True)
+        q = q[None]
+        return F.scaled_dot_product_attention(q, k.expand_as(q), v.expand_as(q), is_causal=True)[0]
 
     x = weights.tokens[list(ids)].to(dtype)
     rotation = rotations(config, n).to(x)

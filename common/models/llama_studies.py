@@ -27,14 +27,15 @@ LAPS = 3  # of the race: a generation is long enough to be its own average
 
 @dataclass(frozen=True)
 class LlamaRecipe(ModelRecipe):
-    """Its reference takes a third argument: how many of the last rows to give."""
+    """Its reference takes two more arguments: how many of the last rows to give, and its dtype."""
 
     reference: Callable[..., Tensor]
     family: Family = LLAMA
     short_context: int = 1  # up to this many keys, all rungs launch the same kernels
 
     def _expect(self, packed: Any, ids: Sequence[int], last: int) -> Tensor:
-        return self.reference(packed, ids, last)
+        """In float64, torch would store every score of a long context, and take most of the run to do it."""
+        return self.reference(packed, ids, last, torch.float32 if len(ids) >= LONG_CONTEXT else torch.float64)
 
     def checks(self, session: Session) -> Iterator[Table]:
         """Also across the end of a short context. Without --check, the simulator leaves that to the counts."""
