@@ -816,18 +816,19 @@ def verifier(g: Backward) -> Judge:
     """A reference must have the same rounded inputs, and O is one. Its rounding moves Delta, as a gradient through
     L does, so autograd is given that gradient too. The bound is doubled as dS is a second rounded intermediate."""
     exact = forward.reference(g.a)
-    compare(g.out, exact)
     shift = ((exact - g.out) * g.d_out).sum(-1)
     expected = reference(g._replace(d_lse=shift if g.d_lse is None else shift + g.d_lse))
 
     def judge(gradients: Gradients, slack: float) -> Verdict:
         verdicts = []
-        for name, got, want in zip(("dq", "dk", "dv"), gradients, expected, strict=True):
+        for name, got, want in zip(
+            ("dq", "dk", "dv", "out"), (*gradients, g.out), (*expected, exact), strict=True
+        ):
             try:
                 verdicts.append(compare(got, want, 2 * slack * BOUNDS[got.dtype]))
             except Mismatch as mismatch:
                 raise Mismatch(f"{name}: {mismatch}") from None
-        return max(verdicts, key=lambda verdict: verdict.error)
+        return max(verdicts[:3], key=lambda verdict: verdict.error)
 
     return judge
 

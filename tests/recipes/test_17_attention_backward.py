@@ -77,8 +77,9 @@ def test_the_verifier_looks_at_each_gradient(wrong):
 
 def test_the_verifier_does_not_excuse_a_wrong_forward_pass():
     g = after_forward(*qkv("cpu", torch.float32))
-    with pytest.raises(Mismatch):
-        recipe.verifier(g._replace(out=g.out + 0.01))
+    g.out.add_(0.01)
+    with pytest.raises(Mismatch, match="out: element"):
+        recipe.verifier(g)(backward(g), 1.0)
 
 
 @both_paths
