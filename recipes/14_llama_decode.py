@@ -35,7 +35,8 @@ Limits    One sequence. Widths are multiples of 16 up to 32768, and the head siz
 Try       1. Run with --chat --prompt "Why is the sky blue?", and again with --precision int4.
           2. In `matvec`, move wait_for_earlier_kernels() above the loads of the weights. The result is the same,
              and on an H100 the overlapped rung of --compile slows down.
-          3. In `pack`, leave out the index [qkv_rows]. The wrong pairs are now rotated, and the checks fail.
+          3. In `pack`, leave out the index [qkv_rows]. The rungs still pass, since they are held to the weights
+             as stored. But the wrong pairs are rotated: see what that does to the text of --chat.
 """
 
 import enum
@@ -536,6 +537,9 @@ attend(const T* queries, const T* cache, const i64* position, T* out, float* par
     }
     for (int first = 0; first < count; first += KEYS * TEAMS) {
         int mine = first + threadIdx.x / LANES;
+        if (__all_sync(ALL_LANES, mine >= count)) {
+            break;
+        }
         Span<T> k[KEYS], v[KEYS];
 #pragma unroll
         for (int j = 0; j < KEYS; j++) {
