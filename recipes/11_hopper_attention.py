@@ -512,6 +512,7 @@ def in_order(a: Attention) -> Tensor:
 #
 # Rung 4 (OVERLAPPED), section 3.2. The softmax needs only the first of the two products, so wait only for that.
 # (The assembler hoists the second wait to where the exponentials begin. Forcing it past them is slower.)
+# Rungs 3 and 4 gain little by themselves, least at d = 128; they gain more once rung 5 has shortened the softmax.
 #
 #      tensor cores  | Q K_j | P V_j-1 |                 | Q K_j+1 | P V_j |
 #      this consumer         | softmax j       | rescale |         | softmax j+1 ...
