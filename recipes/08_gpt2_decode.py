@@ -608,7 +608,8 @@ attend(const float* queries, const T* cache, const i64* position, float* out, in
 def matvec(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None, early: bool = False) -> None:
     N, K = layer.weight.shape
     weight, group_scales = (layer.weight, None) if isinstance(layer.weight, Tensor) else layer.weight[:2]
-    rows = 8 if N > 2048 >= K else 4  # fewer where blocks would be too few, or too large, to fill the SMs
+    # Few rows make a block quick; several hundred blocks fill the SMs. Long rows leave a thread few registers.
+    rows = min(max(power_of_two_from(ceil_div(N, 768)), 2), 8 if K <= 2048 else 4)
     arguments, defines = result(layer, out, slot)
     MATVEC(
         ceil_div(N, rows),

@@ -851,8 +851,8 @@ class Engine(decode.Engine):  # type: ignore[name-defined]
 
 
 def best_engine(model: Any) -> Any:
-    """The megakernel where it is the fastest, which on the simulator it is not. Else recipe 08's best rung."""
-    if model.tokens.is_cuda:
+    """Recipe 08's is faster on the simulator, and for a model so narrow that it gives a block few workers."""
+    if model.tokens.is_cuda and model.config.width >= 256 and model.config.hidden >= 1024:
         with suppress(Unsupported, torch.OutOfMemoryError):  # `lay_out` holds the matrices twice for a moment
             return Engine(model)
     return decode.best_rung(model)

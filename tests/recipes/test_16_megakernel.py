@@ -34,6 +34,8 @@ def check_steps(model, precision, ids, prompt):
     with guarded() as guards:
         engine = recipe.Engine(model)
         logits = trials.decode_logits(engine, ids, prompt)
+        if logits.is_cuda:  # the guards of a graph's temporaries are written only when it is replayed
+            assert torch.equal(logits, trials.decode_logits(engine, ids, prompt))
     assert guards.intact()
     trials.compare_logits(logits, decode.reference(model, ids)[prompt - 1 :], precision)
 
@@ -163,9 +165,12 @@ def test_real_sizes_fit_in_registers_and_shared_memory(config, precision):
 # ---- Where it is used
 
 
-def test_from_pretrained_uses_it_on_an_h100_only(tmp_path, device):
-    model = kc.from_pretrained(write_checkpoint(tmp_path), device=device)
-    expected = device.type == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+@pytest.mark.parametrize("width", [64, 256])
+def test_from_pretrained_uses_it_for_a_wide_model_on_an_h100_only(tmp_path, device, width):
+    model = kc.from_pretrained(
+        write_checkpoint(tmp_path, gpt2.Config(width, 4, 1, 4 * width, 257, 8)), device=device
+    )
+    expected = width == 256 and device.type == "cuda" and torch.cuda.get_device_capability() == (9, 0)
     assert isinstance(model._engine, recipe.Engine) == expected
 
 
