@@ -608,9 +608,10 @@ def pays(a: Linear) -> bool:
     if a.x.values.dtype == FP8:
         return True
     M, N, K = sizes(a)
-    # A few rows only stream W. If it is large, that takes every SM, which recipe 06's narrower tiles reach first.
-    too_few_blocks = M <= 32 and N * K >= 2**24 and 64 * card_of(a.x.values.device).sm_count > N
-    return not (too_few_blocks or why_not_wgmma(a))
+    # A few rows only stream W. Recipe 06's tiles of 32 columns, three to an SM, do that better while they all run
+    # at once, unless W is so small that starting early counts for more.
+    streams_better = M <= 32 and N * K > 2**23 and ceil_div(N, 32) <= 3 * card_of(a.x.values.device).sm_count
+    return not (streams_better or why_not_wgmma(a))
 
 
 def best_rung(a: Linear) -> Callable[[Linear], Tensor]:

@@ -282,7 +282,10 @@ def test_an_empty_sum_leaves_the_bias(device, quantize):
     [
         (torch.int8, 256, 256, 250, ["deferred_wgmma"]),
         (torch.int8, 256, 250, 256, ["scaled_wgmma"]),
-        (torch.int8, 1, 4096, 4096, ["gemm_mma"]),
+        (torch.int8, 32, 12288, 768, ["gemm_mma"]),
+        (torch.int8, 33, 12288, 768, ["deferred_wgmma"]),
+        (torch.int8, 1, 14336, 768, ["deferred_wgmma"]),
+        (torch.int8, 1, 768, 768, ["deferred_wgmma"]),
         (torch.int8, 1, 1, 131072, ["naive", "dequantize"]),
         (FP8, 1, 256, 250, ["scaled_wgmma"]),
         (FP8, 256, 256, 0, ["fp8_mma"]),
