@@ -15,6 +15,7 @@ from .. import simulator
 from ..bench import Finding, Mismatch, Recipe, Row, Rung, Session, Study, Table
 from ..bench.display import format_bytes, format_time
 from ..bench.measure import PEER_SLACK
+from ..bench.timing import Timing
 from ..bench.verify import run_guarded
 from ..compiler import CompileError
 from ..kernel import planning, precompile
@@ -29,6 +30,7 @@ CHECKED = gpt2.Config(48, heads=2, layers=2, hidden=264, vocabulary=203, context
 PREFIX = 256  # tokens of the common beginning, in the second workload
 ALONE = 4  # requests that the first rung is timed on: it would take long over all
 VERIFIED = 6  # requests of a timed run that are held to the reference
+FULL_RUNS = 3  # of each rung, with --full: a busy host can stall one
 SCALE = 10  # times the requests, with --full
 PEER = "transformers.generate"
 
@@ -144,18 +146,20 @@ class ServingRecipe:
         rehearsed: set[Hashable] = set()
         peaks: list[int] = []  # of GPU memory, with the reference's weights
 
-        def measure(rung: Rung, requests: list[Request]) -> tuple[Row, Report]:
+        def measure(rung: Rung, requests: list[Request], runs: int = 1) -> tuple[Row, Report]:
             requests = requests[:ALONE] if rung is self.rungs[0] else requests
             _rehearse(rung.run(requests, load.limit, load.pages), worker, rehearsed)
             gc.collect()  # or a collection of all that was loaded may fall inside the run
             torch.cuda.synchronize(device)
             torch.cuda.reset_peak_memory_stats(device)
-            report = rung.run(requests, load.limit, load.pages).serve(worker.launch)
+            reports = [rung.run(requests, load.limit, load.pages).serve(worker.launch) for _ in range(runs)]
+            report = sorted(reports, key=lambda run: run.seconds)[runs // 2]
             peaks.append(torch.cuda.max_memory_allocated(device))
             verify(report, requests, weights, bound)
-            return _timed(Row(rung.name, rung.idea), report, load), report
+            spread = Timing.of([run.seconds for run in reports]).spread if runs > 1 else None
+            return _timed(Row(rung.name, rung.idea, spread=spread), report, load), report
 
-        results = [measure(rung, requests) for rung in rungs]
+        results = [measure(rung, requests, FULL_RUNS if session.flags.full else 1) for rung in rungs]
         peer = Row(PEER, role="peer", status="skipped", reason="it takes long, and several GB: add --full")
         if session.flags.full:
             peer = _peer(subject, weights, precision, requests, load)
