@@ -26,8 +26,9 @@ Paper     [1] Kim, Henry, Fahim, Awadalla 2022, Who Says Elephants Can't Run   h
           also serve the dot products of recipes 08 and 14, and scale the sums, so no weight is rounded twice.
 Borrows   linear (04 or 10), for many rows and for group sizes that are no multiple of 32.
 Limits    Those two cases first unpack all of W into x's dtype, and are slower than unquantised weights. So is
-          fp32 x beyond a few rows: it has no tensor cores, and unpacks W again for each row. We round to nearest;
-          GPTQ and AWQ choose the integers with the help of sample inputs, and lose less.
+          16-bit x from about 64 rows, where bytes no longer set the pace, and fp32 x beyond a few rows: it has
+          no tensor cores, and unpacks W again for each row. We round to nearest; GPTQ and AWQ choose the
+          integers with the help of sample inputs, and lose less.
 Try       1. In `level_pair` for half, change `i / 2 * 8` to `i / 2 * 4`, and run with --check: lanes now hold the
              wrong nibbles for their inputs, and rungs 4 to 6 fail INT4 in fp16.
           2. In `Stage`, change the padding of `values` from 4 words to 0, and run with --simulate: the eight rows
