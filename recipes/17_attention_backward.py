@@ -383,8 +383,9 @@ def plain(g: Backward) -> Gradients:
 #        warp 1   [ 16 keys          ]    ->  barrier -> [ warp 4 | warp 5 | warp 6 | warp 7 ]   32 queries
 #         ...
 #
-# Rung 3 (STAGES = 2). dK and dV take half of all registers, so an SM holds few warps, and none has other work
-# while a tile arrives. With two of each buffer a copy has a whole step to land, and a step needs only one barrier:
+# Rung 3 (STAGES = 2). dK and dV take half of all registers, so an SM holds too few warps to hide a wait. Rung 2
+# copies the next tiles during dQ's product. With two of each buffer a copy has a whole step to land, and a step
+# needs only one barrier. Expect a small gain: both rungs still need an ldmatrix for every two to four mmas.
 #
 #      copy       | Q, dO of step 1     | of step 2                  | of step 3
 #      compute    | dS, dV, dK of 0     | dQ of 0; dS, dV, dK of 1   | dQ of 1; dS, dV, dK of 2
@@ -509,7 +510,7 @@ SUMS = Snippet(r"""
 // dQ's sums lie in the order of the fragments, so that a warp's atomic covers adjacent bytes. This is where a
 // lane's value e goes, in the block of 16 queries and 8 columns that starts at (query, column).
 __device__ int place_in_sums(int query, int column, int lane, int e) {
-    return query * D + column * 16 + (V4 ? 4 * lane + e : e * WARP_SIZE + lane);
+    return query * D + column * 16 + e * WARP_SIZE + lane;
 }
 """)
 
@@ -552,12 +553,7 @@ __device__ void add_to_dQ(float* sums, T* dS_tile, T* K_j) {
     }
     for_each_value(dQ, [&](int s, int n, int e) {
         float* to = sums + place_in_sums(row, column, lane_id(), 0) + place_in_sums(16 * s, 8 * n, 0, e);
-#if V4
-        if (e == 0) asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" :: "l"(to),
-            "f"(dQ[s][n][0]), "f"(dQ[s][n][1]), "f"(dQ[s][n][2]), "f"(dQ[s][n][3]) : "memory");
-#else
         atomicAdd(to, dQ[s][n][e]);
-#endif
     });
 }
 """,
@@ -566,7 +562,8 @@ __device__ void add_to_dQ(float* sums, T* dS_tile, T* K_j) {
 
 GRADIENTS_MMA = Kernel(
     r"""
-constexpr int SLICES = Bc / WARPS / 16;
+constexpr int SLICES = Bc / WARPS / 16;  // of 16 keys, for each warp
+constexpr int TOGETHER = 4;              // KV heads that share the GPU
 
 struct Stage {
     T Q_i[Br * D], dO_i[Br * D], dS[Bc * DS_PITCH];
@@ -706,8 +703,9 @@ class Tiles(NamedTuple):
         return 4 * self.Bc * D + stages * (4 * self.Br * D + 2 * self.Bc * (self.Br + 8) + 8 * self.Br)
 
 
-# By D; the first that fits the card's shared memory is taken. More keys a block mean fewer atomics.
-TILES = {64: [Tiles(64, 128, 8), Tiles(32, 128, 4)], 128: [Tiles(64, 128, 8), Tiles(32, 128, 8), Tiles(32, 64, 4)]}
+# By D. More keys a block mean fewer atomics; the smaller tiles fit every card, and make more blocks.
+LARGE_TILES = {64: Tiles(32, 128, 4), 128: Tiles(64, 128, 8)}
+SMALL_TILES = {64: Tiles(64, 64, 4), 128: Tiles(32, 64, 4)}
 
 
 def why_not_tensor_cores(g: Backward) -> str | None:
@@ -718,20 +716,16 @@ def why_not_tensor_cores(g: Backward) -> str | None:
     return None
 
 
-def tensor_cores(
-    g: Backward,
-    pipelined: bool = True,
-    deterministic: bool = False,
-    kt: Any = None,
-    together: int = 4,
-    v4: int = 0,
-) -> Gradients:
+def tensor_cores(g: Backward, pipelined: bool = True, deterministic: bool = False) -> Gradients:
     if reason := why_not_tensor_cores(g):
         raise Unsupported(reason)
     (B, Hq, Nq, d), (_, Hkv, Nk, _) = g.a.q.shape, g.a.k.shape
     T, D, card = g.out.dtype, 64 if d <= 64 else 128, card_of(g.out.device)
     stages = 2 if pipelined and card.arch >= 80 else 1  # before sm_80 a copy stalls its thread anyway
-    Br, Bc, warps = tiles = kt or next(t for t in TILES[D] if t.shared_bytes(D, stages) <= card.shared_limit)
+    tiles = LARGE_TILES[D]
+    if tiles.shared_bytes(D, stages) > card.shared_limit or B * Hkv * ceil_div(Nk, tiles.Bc) < card.sm_count:
+        tiles = SMALL_TILES[D]
+    Br, Bc, warps = tiles
     terms = row_terms(g, D, Br)
     padded_Nq = terms.shape[2]
     dq, dk, dv = (empty(x.shape, x.dtype, x.device) for x in (g.a.q, g.a.k, g.a.v))
@@ -751,10 +745,8 @@ def tensor_cores(
             Bc=Bc,
             WARPS=warps,
             STAGES=stages,
-            TOGETHER=together,
-            V4=v4,
         )
-    ROUND_DQ(B * Hq * padded_Nq // 16, 2 * D, (dq_sums, dq, padded_Nq, Nq, d, g.a.scale), T=T, D=D, V4=v4)
+    ROUND_DQ(B * Hq * padded_Nq // 16, 2 * D, (dq_sums, dq, padded_Nq, Nq, d, g.a.scale), T=T, D=D)
     return dq, dk, dv
 
 
@@ -814,7 +806,7 @@ def inputs(dtype: torch.dtype, device: torch.device, **sizes: Any) -> tuple[Back
 
 def verifier(g: Backward) -> Judge:
     """A reference must have the same rounded inputs, and O is one. Its rounding moves Delta, as a gradient through
-    L does, so autograd is given that gradient too. The bound is doubled as dS is a second rounded intermediate."""
+    L does, so autograd is given that gradient too. O itself is held to the forward pass's bound."""
     exact = forward.reference(g.a)
     shift = ((exact - g.out) * g.d_out).sum(-1)
     expected = reference(g._replace(d_lse=shift if g.d_lse is None else shift + g.d_lse))
@@ -825,7 +817,7 @@ def verifier(g: Backward) -> Judge:
             ("dq", "dk", "dv", "out"), (*gradients, g.out), (*expected, exact), strict=True
         ):
             try:
-                verdicts.append(compare(got, want, 2 * slack * BOUNDS[got.dtype]))
+                verdicts.append(compare(got, want, slack * BOUNDS[got.dtype]))
             except Mismatch as mismatch:
                 raise Mismatch(f"{name}: {mismatch}") from None
         return max(verdicts[:3], key=lambda verdict: verdict.error)
@@ -872,7 +864,7 @@ LADDER = Ladder(
     rungs=[
         Rung("plain", "rebuild P from L, in two passes", plain),
         Rung("mma", "tensor cores; one pass, dQ by atomics", partial(tensor_cores, pipelined=False)),
-        Rung("pipelined", "copy while computing", tensor_cores),
+        Rung("pipelined", "two stages, one barrier a step", tensor_cores),
     ],
     peers=[Peer(name, partial(sdpa_backward, backend)) for name, backend in BACKENDS.items()],
     checks=[

@@ -3,7 +3,7 @@ import math
 from kernel_cookbook.bench import Mismatch, compare
 from kernel_cookbook.bench.timing import extra_memory
 from kernel_cookbook.bench.verify import BOUNDS, run_guarded
-from kernel_cookbook.cards import simulating
+from kernel_cookbook.cards import SIMULATED_CARDS, card_of, simulating
 from kernel_cookbook.kernel import planning
 from kernel_cookbook.loader import load_recipe
 
@@ -16,7 +16,7 @@ from support import as_view, captured, require_gpu_memory, views
 pytestmark = pytest.mark.recipe("17")
 recipe, forward = load_recipe("17"), load_recipe("01")
 both_paths = pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-every_rung = pytest.mark.parametrize("rung", recipe.LADDER.rungs, ids=lambda rung: rung.name)
+both_kernels = pytest.mark.parametrize("rung", recipe.LADDER.rungs[::2], ids=lambda rung: rung.name)
 
 
 def qkv(device, dtype, B=1, H=1, Nq=20, Nk=20, d=64, Hkv=None):
@@ -39,9 +39,10 @@ def backward(g):
 
 
 def check(g, run=backward):
+    """Against autograd alone, which never sees `out`: its rounding is allowed for by a second bound."""
     gradients = run_guarded(run, g)
     assert all(x.dtype == g.out.dtype and x.is_contiguous() for x in gradients)
-    for got, expected in zip(gradients, recipe.reference(g), strict=True):  # autograd alone: it never sees `out`
+    for got, expected in zip(gradients, recipe.reference(g), strict=True):
         compare(got, expected, 2 * BOUNDS[got.dtype])
     return gradients
 
@@ -109,11 +110,28 @@ def test_any_shape_and_layout(device, dtype, view, B, Hkv, group, Nq, Nk, d, cau
     check(recipe.Backward(g.a._replace(q=q, k=k, v=v), *others))
 
 
-@every_rung
+@both_kernels
 def test_several_tiles_of_grouped_heads(device, rung):
     """Five KV heads do not fill the last set of heads that start together."""
     Nq, Nk = (40, 20) if rung.name == "plain" else (150, 135)
     check(after_forward(*qkv(device, torch.float16, H=10, Hkv=5, Nq=Nq, Nk=Nk), causal=True), rung.run)
+
+
+@pytest.mark.parametrize("d", [64, 128])
+def test_the_tiles_of_large_problems(device, d, monkeypatch):
+    if card_of(device).shared_limit < recipe.LARGE_TILES[d].shared_bytes(d, 2):
+        pytest.skip("they do not fit this card")
+    monkeypatch.setattr(recipe, "SMALL_TILES", recipe.LARGE_TILES)
+    g = after_forward(*qkv(device, torch.float16, H=2, Hkv=1, Nq=70, Nk=140, d=d), causal=True)
+    check(g)
+
+
+@pytest.mark.parametrize("arch", SIMULATED_CARDS)
+@pytest.mark.parametrize("d", [64, 128])
+def test_large_problems_get_tiles_that_fit(arch, d):
+    with simulating(arch), planning() as launches:
+        backward(unfilled(torch.float16, H=200, Nq=1, Nk=1, d=d))
+    assert 0 < max(launch.shared for launch in launches) <= SIMULATED_CARDS[arch].shared_limit
 
 
 @pytest.mark.parametrize(("dtype", "d"), [(torch.float16, 1), (torch.float16, 128), (torch.float32, 256)])
@@ -141,7 +159,7 @@ def test_gradient_of_a_sum_and_of_the_log_sum_exp_alone(device, dtype):
     assert not dv.any()
 
 
-@every_rung
+@both_kernels
 def test_nothing_to_do(device, rung):
     for sizes in ({"B": 0}, {"H": 0}, {"H": 0, "Hkv": 1}, {"Nq": 0}, {"Nk": 0}):
         tensors = qkv(device, torch.float16, **sizes)
@@ -149,7 +167,7 @@ def test_nothing_to_do(device, rung):
             assert torch.equal(gradient, torch.zeros_like(x))
 
 
-@every_rung
+@both_kernels
 def test_garbage_in_hidden_keys_and_blind_queries_gets_zeros_and_harms_nothing(device, rung):
     q, k, v = qkv(device, torch.float16, B=5, Nq=6, Nk=70)
     start = torch.tensor([0, 0, 66, -9, 50], dtype=torch.int32, device=device)
@@ -166,7 +184,7 @@ def test_garbage_in_hidden_keys_and_blind_queries_gets_zeros_and_harms_nothing(d
     assert not dv[v.isnan()].any()
 
 
-@every_rung
+@both_kernels
 def test_scores_far_below_zero_do_not_overflow_in_the_padding(device, rung):
     """A tile's missing keys are zeros, and exp(0 - L) is infinite here."""
     q, k, v = qkv(device, torch.float16)
