@@ -95,6 +95,7 @@ def torch_in_a_graph(
         ids[:n] = torch.tensor(prompt)
         position.fill_(n - 1)
         prefill()
+    generate()  # records the graphs
     return generate
 
 

@@ -62,12 +62,12 @@ def check_greedy(tokens: Sequence[int], expected: Tensor, bound: float) -> None:
         raise Mismatch(f"new token {at} is {tokens[at]}, and the reference's is {int(rows[at].argmax())}")
 
 
-def race(calls: Sequence[Callable[[], object]], laps: int = ROUNDS) -> list[Timing]:
-    """The wall clock of each call, which must be warmed up. They take turns, and slow ones get fewer."""
+def race(calls: Sequence[Callable[[], object]], laps: int | None = None) -> list[Timing]:
+    """The wall clock of each call, which must be warmed up. They take turns: `laps`, or fewer for slow ones."""
     samples: list[list[float]] = [[] for _ in calls]
-    for lap in range(laps):
+    for lap in range(laps or ROUNDS):
         for call, microseconds in zip(calls, samples):
-            if lap < SLOW_ROUNDS or min(microseconds) < 1e6 * SLOW_SECONDS:
+            if lap < (laps or SLOW_ROUNDS) or min(microseconds) < 1e6 * SLOW_SECONDS:
                 torch.cuda.synchronize()
                 start = time.perf_counter()
                 call()
@@ -76,7 +76,7 @@ def race(calls: Sequence[Callable[[], object]], laps: int = ROUNDS) -> list[Timi
     return list(map(Timing.of, samples))
 
 
-def time_rows(entries: Sequence[tuple[Row, Callable[[], object]]], tokens: int, laps: int = ROUNDS) -> None:
+def time_rows(entries: Sequence[tuple[Row, Callable[[], object]]], tokens: int, laps: int | None = None) -> None:
     """Races generations of so many tokens, and writes each one's time a token into its row."""
     for (row, _), timing in zip(entries, race([generate for _, generate in entries], laps)):
         row.microseconds, row.spread = timing.microseconds / tokens, timing.spread
