@@ -4,7 +4,7 @@ Problem   Two choices are often listed as one. How many KV heads a model has cha
           attention stores its scores changes only HOW. Train a model of bytes in all six ways, and compare.
 
               query heads   0 1 2 3      0 1 2 3      0 1 2 3
-                            | | | |      |/  |/        \\\\ //
+                            | | | |      |/  |/       |/_/_/
               KV heads      0 1 2 3      0   1           0
                               MHA        GQA [2]       MQA [1]
 
@@ -23,8 +23,8 @@ Idea      Change one thing at a time, and hold the rest fixed: the first weights
 Paper     [1] Shazeer 2019, One write-head is all you need, section 3       https://arxiv.org/abs/1911.02150
           [2] Ainslie et al. 2023, GQA, section 2.2                         https://arxiv.org/abs/2305.13245
 
-          [2] converts a trained MHA model; we train each from scratch. Neither widens the MLP to make up for the
-          weights that go, as [1] does, so our three models differ a little in size.
+          [2] converts a trained MHA model; we train each from scratch. [1] widens the MLP to make up for the
+          weights that go; we do not, so our three models differ a little in size.
 Borrows   kc.flash_attention: recipe 01 or 11 forward, recipe 17 backward. The other layers and AdamW are torch's.
 Limits    So short a run cannot rank the variants: one seed, a few million weights, a few passes over less than a
           megabyte. Gaps in perplexity of a few percent are noise, and [2] finds MQA's loss of quality in models a
