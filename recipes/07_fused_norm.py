@@ -52,7 +52,7 @@ from kernel_cookbook.inputs import (
     dense,
     rows_aligned,
 )
-from kernel_cookbook.kernel import Define, Kernel, Snippet
+from kernel_cookbook.kernel import Kernel, Snippet
 from kernel_cookbook.loader import load_recipe
 from kernel_cookbook.memory import empty
 
@@ -74,7 +74,7 @@ class Norm(NamedTuple):
     eps: float
 
     @property
-    def defines(self) -> dict[str, Define]:
+    def defines(self) -> dict[str, Any]:
         return {"T": self.x.dtype, "CENTRED": self.beta is not None}
 
 

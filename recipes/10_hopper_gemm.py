@@ -45,7 +45,7 @@ from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Unsupported,
 from kernel_cookbook.cards import card_of
 from kernel_cookbook.hopper import HOPPER, TensorMap, fits_tma, is_hopper
 from kernel_cookbook.inputs import ceil_div, rows_aligned
-from kernel_cookbook.kernel import Define, Kernel, Snippet
+from kernel_cookbook.kernel import Kernel, Snippet
 from kernel_cookbook.memory import empty
 
 import torch
@@ -622,7 +622,7 @@ def launch_ring(
     staged: bool = True,
     persistent: bool = True,
     early: bool = True,
-    **defines: Define,
+    **defines: Any,
 ) -> Tensor:
     """Launches a kernel made from RING. Its parameters are the three maps, C, the sizes, and then `extra`."""
     (M, N, _), (BM, BN, cluster), card = g.sizes, tile, card_of(g.a.device)

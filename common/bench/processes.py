@@ -75,7 +75,8 @@ def _one_by_one(jobs: Sequence[Job]) -> Generator[None, None, None]:
     try:
         for i, job in enumerate(jobs):
             started += map(_start, jobs[i + 1 : i + 2])
-            yield _finish(job, started[i])
+            _finish(job, started[i])
+            yield
     finally:
         for process in started:
             process.kill()
