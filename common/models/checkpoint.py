@@ -155,6 +155,11 @@ class Checkpoint:
 
     def tensor(self, key: str, shape: Sequence[int]) -> torch.Tensor:
         """The tensor on the CPU, in the dtype that it is stored in."""
+        self.unread(key, shape)
+        return self._shards[key].get_tensor(key)
+
+    def unread(self, key: str, shape: Sequence[int]) -> Any:
+        """The tensor, checked but still in its file. Indexing it with slices reads only those."""
         if key not in self:
             raise ValueError(f"{self.name!r} lacks the tensor {key}")
         header = self._shards[key].get_slice(key)
@@ -164,7 +169,7 @@ class Checkpoint:
             )
         if header.get_dtype() not in ("F32", "F16", "BF16"):
             raise ValueError(f"{self.name!r}: {key} is stored as {header.get_dtype()}, not F32, F16 or BF16")
-        return self._shards[key].get_tensor(key)
+        return header
 
     @cached_property
     def _generation_config(self) -> dict[str, Any]:

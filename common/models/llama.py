@@ -16,6 +16,7 @@ from .checkpoint import Checkpoint, Settings
 
 MODEL_TYPES = ("llama", "qwen2")
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+Cut = Callable[[str, Any], Tensor]  # cut(a tensor's name, the tensor or something sliced like it) -> a part of it
 
 
 class Scaling(NamedTuple):
@@ -145,8 +146,11 @@ def _read_rope(settings: Settings, context: int) -> tuple[float, Scaling | None]
     return theta, Scaling(rope.positive("factor", None), low, high, original)
 
 
-def read_weights(checkpoint: Checkpoint, config: Config | None = None) -> Weights:
-    """On the CPU, in the dtype of the file. `config` is read_config's, perhaps with a shorter context."""
+def read_weights(checkpoint: Checkpoint, config: Config | None = None, cut: Cut | None = None) -> Weights:
+    """On the CPU, in the dtype of the file. `config` is read_config's, perhaps with a shorter context.
+
+    With `cut`, only the part of each tensor that it takes is read.
+    """
     config = config or read_config(checkpoint)
     is_bare = "model.norm.weight" not in checkpoint and "norm.weight" in checkpoint
 
@@ -156,9 +160,15 @@ def read_weights(checkpoint: Checkpoint, config: Config | None = None) -> Weight
     def read(key: str, *shape: int) -> Tensor:
         if key == EMBEDDING and config.tied and stored(key) not in checkpoint and HEAD in checkpoint:
             key = HEAD  # of two tied tensors, a file may keep either
-        return checkpoint.tensor(stored(key), shape)
+        return cut(key, checkpoint.unread(stored(key), shape)) if cut else checkpoint.tensor(stored(key), shape)
 
     return _assemble(config, read, has_head=not config.tied or HEAD in checkpoint)
+
+
+def cut_weights(weights: Weights, cut: Cut) -> Weights:
+    """As read_weights with `cut`, from weights that are in memory."""
+    tensors = state_dict(weights)
+    return _assemble(weights.config, lambda key, *_: cut(key, tensors[key]), weights.head is not weights.tokens)
 
 
 def random_weights(
@@ -231,7 +241,7 @@ def _assemble(config: Config, get: Callable[..., Tensor], has_head: bool) -> Wei
 
     blocks = [Block._make(map(stack, _parts(config, i))) for i in range(config.layers)]
     tokens = get(EMBEDDING, config.vocabulary, config.width)
-    head = get(HEAD, *tokens.shape) if has_head else tokens
+    head = get(HEAD, config.vocabulary, config.width) if has_head else tokens
     if config.tied and has_head and torch.equal(head, tokens):
         head = tokens
     return Weights(config, tokens, blocks, get("model.norm.weight", config.width), head)
