@@ -28,7 +28,7 @@ Paper     [1] Touvron et al. 2023, LLaMA, section 2.2                         ht
               x, logits   residual stream, output    fp32                           global
 
           Checkpoints pair element i of a head with i + d / 2. We reorder the rows to pair neighbours, as [2] does.
-Borrows   flash_attention (01) and linear (04) for prefill, the integer weights of 13, sample (09).
+Borrows   flash_attention (01 or 11) and linear (04 or 10) for prefill, the integer weights of 13, sample (09).
 Limits    One sequence. Widths are multiples of 16 up to 32768, and the head size one of 8 up to 256. No sliding
           window, and of RoPE's scalings only Llama 3's. Production engines batch sequences (recipe 15), and
           quantise the cache too.
@@ -215,7 +215,7 @@ struct Sizes {
     int heads, kv_heads, d, context;  // for ROTATE
 };
 
-// Output n of token t. The constructor reads only what no kernel of a step writes, so it can run early.
+// Output n of token t. The constructor reads only what no overlapping kernel writes, so it can run early.
 struct Result {
     float bias = 0.0f;
     float2 turn = {1.0f, 0.0f};  // a cosine and a sine; values are not rotated
@@ -659,8 +659,8 @@ def attend(qkv: Tensor, slot: Slot, split: bool, early: bool) -> Tensor:
 #      overlapped   | load gate_up ...... | use |
 #                                       | load down ... | use |                        and here it never is
 #
-# A block may now be running while several earlier kernels still are. So before its wait it reads only what no
-# kernel of the step writes: weights, gains, angles and the position. `advance` changes the position, and it and
+# A block may now be running while several earlier kernels still are. So before its wait it reads only what none
+# of them writes: weights, gains, angles and the position. Only `advance` changes the position, and it and
 # `embed` are launched plainly, which fences one step from the next.
 
 

@@ -184,8 +184,8 @@ struct State {
     __trap();
 }
 
-// Workers and finisher call `end_link` after each link. With a barrier that takes four trips to L2, one after the
-// other: the fence, the arrival, the last look, and then the data.
+// Workers and finisher call `end_link` after each link. With a barrier, a link costs four trips to L2, one after
+// the other: the fence, the arrival, the last look, and then the data.
 struct Grid {
     State* state;
     int links = 0;
