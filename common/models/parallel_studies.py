@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..bench import Finding, Mismatch, Recipe, Row, Session, Study, Table, runner
-from ..bench.flags import make_parser
+from ..bench.flags import device_for, make_parser
 from ..kernel import planning, precompile
 from ..loader import load_recipe
 from ..workload import admit
@@ -47,14 +47,14 @@ def main(path: str) -> NoReturn:
     if flags.ranks is not None and flags.ranks < 1:
         parser.error(f"--ranks must be 1 or more, not {flags.ranks}")
     try:
-        sys.exit(run_on_ranks(partial(_run, path, sys.argv[1:]), flags.ranks or DEFAULT_RANKS))
+        sys.exit(run_on_ranks(partial(_run, path, flags, sys.argv[1:]), flags.ranks or DEFAULT_RANKS))
     except ConnectionError as error:
         parser.exit(2, f"error: {error}\n")
 
 
-def _run(path: str, arguments: list[str]) -> int:
+def _run(path: str, flags: argparse.Namespace, arguments: list[str]) -> int:
     recipe = load_recipe(path)
-    if torch.cuda.is_available():
+    if device_for(flags).type == "cuda":
         claim_gpu()
     return runner.run(recipe.RECIPE, Path(path).resolve(), recipe.__doc__ or "", arguments)
 

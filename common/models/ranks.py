@@ -77,14 +77,12 @@ def under_torchrun() -> bool:
 def run_on_ranks(work: Callable[[], int], count: int) -> int:
     """Runs work() on every rank, and gives this one's exit status. Only rank 0 prints, unless another fails.
 
-    Outside torchrun this process becomes rank 0 of `count`. Call it before anything asks for a GPU.
+    Outside torchrun this process becomes rank 0 of `count`. They start sooner if nothing has asked for a GPU yet.
     """
     if under_torchrun():
         return _be_rank(work, int(os.environ["LOCAL_RANK"]))
     os.environ.update(LOOPBACK)
-    # A forked process need not import torch again, but it cannot use a GPU that its parent has used.
-    can_fork = sys.platform == "linux" and not torch.cuda.is_initialized()
-    context: Any = multiprocessing.get_context("fork" if can_fork else "spawn")
+    context: Any = multiprocessing.get_context("fork" if _can_fork() else "spawn")
     with tempfile.TemporaryDirectory() as folder:
         store = Path(folder, "store").as_uri()
         others = [context.Process(target=_follow, args=(work, rank, count, store)) for rank in range(1, count)]
@@ -102,6 +100,16 @@ def run_on_ranks(work: Callable[[], int], count: int) -> int:
                 process.kill()
                 process.join()
     return status
+
+
+def _can_fork() -> bool:
+    """A forked process need not import torch again, but has no GPU if its parent has so much as counted them."""
+    if sys.platform != "linux" or torch.cuda.is_initialized():
+        return False
+    probe = multiprocessing.get_context("fork").Process(target=lambda: os._exit(torch.cuda._is_in_bad_fork()))
+    probe.start()
+    probe.join()
+    return probe.exitcode == 0
 
 
 def _be_rank(work: Callable[[], int], local_rank: int, **meeting: Any) -> int:
