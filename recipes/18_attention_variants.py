@@ -5,7 +5,7 @@ Problem   Two choices are often listed as one. How many KV heads a model has cha
 
               query heads   0 1 2 3      0 1 2 3      0 1 2 3
                             | | | |      |/  |/       |/_/_/
-              KV heads      0 1 2 3      0   1           0
+              KV heads      0 1 2 3      0   1        0
                               MHA        GQA [2]       MQA [1]
 
 Cost      A token adds 2 * layers * Hkv * d values to the KV cache, and decoding reads them all again for every new
