@@ -74,6 +74,13 @@ def check_number(name: str, value: object) -> float:
     return float(value)
 
 
+def check_float32(name: str, value: object) -> float:
+    """As check_number, for a number that a kernel takes as a float."""
+    if abs(number := check_number(name, value)) > torch.finfo(torch.float32).max:
+        raise ValueError(f"{name} must be within the range of a float32, not {value}")
+    return number
+
+
 def check_counts(least: int, **counts: object) -> None:
     """Each is an integer, and no less than `least`."""
     for name, count in counts.items():

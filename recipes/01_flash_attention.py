@@ -46,9 +46,9 @@ from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Unsupported,
 from kernel_cookbook.cards import card_of
 from kernel_cookbook.inputs import (
     ceil_div,
+    check_float32,
     check_floats,
     check_indices,
-    check_number,
     check_shapes,
     check_tensors,
     dense_rows,
@@ -728,7 +728,7 @@ def arrange(
             check_tensors(q=q, **{name: bound})
             check_indices(**{name: bound})
             check_shapes(q=(q, "B Hq Nq d"), **{name: (bound, "B")})
-    scale = size["d"] ** -0.5 if scale is None else check_number("scale", scale)
+    scale = size["d"] ** -0.5 if scale is None else check_float32("scale", scale)
 
     start, end = (None if bound is None else bound.long().contiguous() for bound in (kv_start, kv_end))
     lse = empty(q.shape[:3], torch.float32, q.device) if return_lse else None

@@ -55,9 +55,9 @@ from kernel_cookbook.bench.timing import Race, bytes_in, input_sets_needed
 from kernel_cookbook.cards import card_of
 from kernel_cookbook.inputs import (
     ceil_div,
+    check_float32,
     check_floats,
     check_indices,
-    check_number,
     check_shapes,
     check_tensors,
     dense_rows,
@@ -556,7 +556,7 @@ def decode_attention(
         raise ValueError(f"the head size d of q must be 1 to {MAX_D}, not {size['d']}")
     if size["capacity"] > MAX_CAPACITY:
         raise ValueError(f"k_cache has {size['capacity']} rows a head: pass a slice of {MAX_CAPACITY} at most")
-    scale = size["d"] ** -0.5 if scale is None else check_number("scale", scale)
+    scale = size["d"] ** -0.5 if scale is None else check_float32("scale", scale)
     if q.numel() == 0:
         return empty(q.shape, q.dtype, q.device)
 

@@ -53,9 +53,9 @@ from kernel_cookbook.inputs import (
     FLOAT_DTYPES,
     ceil_div,
     check_counts,
+    check_float32,
     check_floats,
     check_indices,
-    check_number,
     check_shapes,
     check_tensors,
     dense_rows,
@@ -772,7 +772,7 @@ def paged_attention(
         raise ValueError(f"the head size d of q must be 1 to {MAX_D}, not {size['d']}")
     if block_table.shape[1] * size["page_size"] > MAX_KEYS:
         raise ValueError(f"block_table spans more than {MAX_KEYS} keys a sequence: pass fewer columns")
-    scale = size["d"] ** -0.5 if scale is None else check_number("scale", scale)
+    scale = size["d"] ** -0.5 if scale is None else check_float32("scale", scale)
     if q.numel() == 0:
         return empty(q.shape, q.dtype, q.device)
 

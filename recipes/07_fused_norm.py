@@ -46,8 +46,8 @@ from typing import Any, NamedTuple, TypeAlias
 from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Unsupported, Work, close_to, main
 from kernel_cookbook.inputs import (
     ceil_div,
+    check_float32,
     check_floats,
-    check_number,
     check_shapes,
     dense,
     rows_aligned,
@@ -522,8 +522,8 @@ def check_norm(x: Tensor, eps: float, **parameters: Tensor) -> Norm:
     """`parameters` are gamma and, for LayerNorm, beta."""
     check_floats(x=x, **parameters)
     check_shapes(x=(x, "... K"), **{name: (tensor, "K") for name, tensor in parameters.items()})
-    if not 0 <= (eps := check_number("eps", eps)) <= torch.finfo(torch.float32).max:
-        raise ValueError(f"eps must be 0 or more, and fit a float32, not {eps}")
+    if (eps := check_float32("eps", eps)) < 0:
+        raise ValueError(f"eps must be 0 or more, not {eps}")
     beta = dense(parameters["beta"]) if "beta" in parameters else None
     return Norm(gemm.as_rows(x), dense(parameters["gamma"]), beta, eps)
 

@@ -227,6 +227,8 @@ def why_not(g: Gemm) -> str | None:
         return "needs compute capability 9.0"
     if g.a.dtype == torch.float32:
         return "needs 16-bit inputs"
+    if 0 in g.sizes:
+        return "TMA takes no empty matrix"
     return None if fits_tma(g.a) and fits_tma(g.b) else "needs rows that start on 16-byte boundaries"
 
 

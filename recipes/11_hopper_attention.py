@@ -21,7 +21,7 @@ Paper     [1] Shah, Bikshandi, Zhang, Thakkar, Ramani, Dao 2024, FlashAttention-
           [2] FlashAttention-4, whose conditional rescaling is rung 5   https://github.com/Dao-AILab/flash-attention
 
               symbol          variable            memory
-              Q_i, K_j, V_j   shared.Q, .K, .V    shared memory, two slots for each; Q_i also registers at d = 128
+              Q_i, K_j, V_j   shared.Q, .K, .V    shared memory, two slots for each
               S_next, P_cur   S, P                the consumers' registers: S in fp32, P in 16 bits
               m, l, O_i       m, l, O             the consumers' registers
 Borrows   From recipe 01: the arguments and their checks, the benchmark's inputs and peers, and a yardstick.
@@ -156,18 +156,13 @@ __device__ u64 step_at(u64 tile, int column) {
     return wgmma_advance(tile, column / PANEL * ROWS * ROW_BYTES + column % PANEL * sizeof(T));
 }
 
-// A warpgroup's queries. In registers, they spare each tile of keys a read of shared memory. (Not in rung 1: there
-// the assembler gives P the same registers, as if Q were needed only once.)
+// A warpgroup's queries. They stay in shared memory. From registers they would be a little faster, but CUDA 13.0's
+// assembler can give P the registers of a Q that the next tile still needs, and the result is then wrong.
 struct Queries {
-    u32 fragments[D / STEP][4];
     u64 descriptor;
 
     __device__ void take(Tile<Br>* Q, u32 slot) {
         descriptor = wgmma_advance(wgmma_descriptor(Q), slot * sizeof(*Q));
-#pragma unroll
-        for (int column = 0; Q_IN_REGISTERS && column < D; column += STEP) {
-            ldmatrix(fragments[column / STEP], Q[slot].square_at(warp_id() % 4 * STRIP, column));
-        }
     }
 };
 
@@ -177,11 +172,7 @@ __device__ void start_scores(Scores& S, const Queries& Q, const Tile<Bc>* K, u32
     wgmma_fence();
 #pragma unroll
     for (int column = 0; column < D; column += STEP) {
-        if constexpr (Q_IN_REGISTERS) {
-            wgmma<T>(S, Q.fragments[column / STEP], step_at<Bc>(K_j, column), column > 0);
-        } else {
-            wgmma<T>(S, step_at<Br>(Q.descriptor, column), step_at<Bc>(K_j, column), column > 0);
-        }
+        wgmma<T>(S, step_at<Br>(Q.descriptor, column), step_at<Bc>(K_j, column), column > 0);
     }
     wgmma_commit();
 }
@@ -496,7 +487,7 @@ def in_order(a: Attention) -> Tensor:
     B, Hq, Nq, _ = a.q.shape
     shared = (2 * Br + 2 * Bc) * D * out.element_size() + BARRIER_BYTES
     blocks, T = B * Hq * ceil_div(Nq, Br), out.dtype
-    IN_ORDER(blocks, WARPGROUP_SIZE, arguments, shared, T=T, D=D, Bc=Bc, Q_IN_REGISTERS=False, LAZY=False)
+    IN_ORDER(blocks, WARPGROUP_SIZE, arguments, shared, T=T, D=D, Bc=Bc, LAZY=False)
     return out
 
 
@@ -847,7 +838,6 @@ def flash_3(
         D=D,
         Bc=Bc,
         MAX_CONSUMERS=most,
-        Q_IN_REGISTERS=most == 2,
         PING_PONG=ping_pong,
         OVERLAPPED=overlapped,
         LAZY=lazy,

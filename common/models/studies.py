@@ -152,7 +152,8 @@ class ModelRecipe:
                 launched.append([rung.name, len(launches)])
         yield Table("decode", f"{precision}, {subject.label}", rows, kind="counted")
         note = f'{self.family.counts_note} For real text, add --prompt "{demo.DEFAULT_PROMPT}".'
-        yield Finding(f"Kernels in a step of {config.layers} blocks", ["rung", "launches"], launched, note)
+        if launched:
+            yield Finding(f"Kernels in a step of {config.layers} blocks", ["rung", "launches"], launched, note)
 
     def _precompile(
         self, session: Session, config: Any, prompts: Sequence[int], precisions: Sequence[str] = ()

@@ -163,6 +163,7 @@ def test_bf16_on_a_t4_takes_the_plain_rung():
         ({"kv_start": torch.zeros(2, dtype=torch.int32)}, ValueError, "kv_start .* has B = 2"),
         ({"kv_end": [3]}, TypeError, "kv_end must be a torch.Tensor"),
         ({"scale": math.nan}, ValueError, "scale must be finite"),
+        ({"scale": -1e39}, ValueError, "scale must be within the range of a float32"),
     ],
 )
 def test_bad_input_is_named(change, error, message):

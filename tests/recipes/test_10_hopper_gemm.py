@@ -104,9 +104,11 @@ def test_what_tma_cannot_take_is_refused_with_the_reason():
     g = problem(CPU, 32, 32, 32)
     with simulating("sm_120"), pytest.raises(Unsupported, match=r"compute capability 9\.0"):
         recipe.fitted(g)
-    for a in (as_view(g.a, "odd start"), g.a[:1].expand(32, 32), g.a[:0]):
+    for a in (as_view(g.a, "odd start"), g.a[:1].expand(32, 32)):
         with pytest.raises(Unsupported, match="16-byte"):
             recipe.fitted(g._replace(a=a))
+    with pytest.raises(Unsupported, match="empty"):
+        recipe.fitted(g._replace(a=g.a[:0]))
 
 
 @pytest.mark.gpu

@@ -264,8 +264,8 @@ def test_a_full_card_of_ragged_sequences_gives_the_same_bits_every_time(h100, d)
 @pytest.mark.gpu
 @every_rung
 @both_widths
-def test_the_assembler_keeps_the_queries_through_many_tiles(h100, rung, d):
-    """It has given P the registers of a Q that was still needed. The simulator runs PTX, and cannot see that."""
+def test_many_jobs_of_many_tiles(h100, rung, d):
+    """Also a check of the assembler's use of registers, which the simulator, running PTX, cannot see."""
     check(attention(h100, torch.bfloat16, H=70, Nq=400, Nk=700, d=d), rung.run)
 
 
