@@ -4,6 +4,7 @@ from .environment import require_packages
 
 require_packages("torch", "numpy", "rich")
 
+from . import nn  # noqa: E402
 from .api import (  # noqa: E402
     __getattr__,  # noqa: F401 (it gives PagedKVCache, which is defined in its recipe)
     decode_attention,
@@ -18,6 +19,7 @@ from .api import (  # noqa: E402
     quantize_int8,
     quantize_weight,
     quantized_linear,
+    register_with_transformers,
     rms_norm,
     rms_norm_linear,
     sample,
@@ -34,11 +36,13 @@ __all__ = [
     "layer_norm_linear",
     "linear",
     "matmul",
+    "nn",
     "paged_attention",
     "quantize_fp8",
     "quantize_int8",
     "quantize_weight",
     "quantized_linear",
+    "register_with_transformers",
     "rms_norm",
     "rms_norm_linear",
     "sample",

@@ -8,12 +8,10 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 import torch
 from torch import Tensor
 
-from . import dispatch
-from .cards import card_of
-from .inputs import check_tensors
+from . import ops
+from .custom_op import is_traced, needs_gradient
 from .loader import load_recipe
 from .quantized_weight import QuantizedWeight
-from .workload import admit
 
 if TYPE_CHECKING:
     from .models import Model
@@ -58,21 +56,19 @@ def flash_attention(
 
     kv_start and kv_end, integer [B], give each sequence's valid keys, and are clamped to 0..Nk. `causal` aligns
     the last query with the last valid key. A query that sees no key gives zeros, and -inf in the fp32
-    [B, Hq, Nq] log-sum-exp that `return_lse` adds.
+    [B, Hq, Nq] log-sum-exp that `return_lse` adds. Both results can be differentiated, once.
     """
-    _admit("flash_attention", 2 * _size(k, -2), tensor_cores=_size(q, -1) <= 128, q=q, k=k, v=v)
-    return dispatch.flash_attention(
-        q, k, v, causal=causal, scale=scale, kv_start=kv_start, kv_end=kv_end, return_lse=return_lse
-    )
+    if not (return_lse or is_traced(q) or needs_gradient(q, k, v)):  # the op would also write the log-sum-exp
+        return ops.attend(q, k, v, causal=causal, scale=scale, kv_start=kv_start, kv_end=kv_end)
+    out, lse = ops.flash_attention(q, k, v, bool(causal), scale, kv_start, kv_end)
+    return (out, lse) if return_lse else out
 
 
 def decode_attention(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tensor, *, scale: float | None = None
 ) -> Tensor:
     """One query a sequence, q [B, Hq, d], over the first lengths[b] rows of caches [B, Hkv, capacity, d]."""
-    rows = 2 * _longest(lengths, _size(k_cache, -2))
-    _admit("decode_attention", rows, also_reads=rows * _size(q, 0) * _size(k_cache, 1) * _size(q, -1), q=q)
-    return load_recipe("02").decode_attention(q, k_cache, v_cache, lengths, scale=scale)
+    return ops.decode_attention(q, k_cache, v_cache, lengths, scale)
 
 
 def paged_attention(
@@ -88,39 +84,32 @@ def paged_attention(
 
     q is [B, Hq, d], or [B, Hq, Nq, d] for each sequence's last Nq tokens, under a causal mask.
     """
-    rows = 2 * _longest(lengths, _size(block_table, -1) * _size(k_pages, 1))
-    _admit("paged_attention", rows, also_reads=rows * _size(q, 0) * _size(k_pages, 2) * _size(q, -1), q=q)
-    return load_recipe("03").paged_attention(q, k_pages, v_pages, block_table, lengths, scale=scale)
+    return ops.paged_attention(q, k_pages, v_pages, block_table, lengths, scale)
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """a [M, K] @ b [K, N]. fp32 means true fp32, never TF32."""
-    _admit("matmul", _size(b, -1), a=a, b=b)
-    return dispatch.matmul(a, b)
+    return ops.matmul(a, b)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x [..., K] @ weight [N, K]^T + bias [N], as torch.nn.functional.linear."""
-    _admit("linear", _size(weight, 0), x=x, weight=weight)
-    return dispatch.linear(x, weight, bias)
+    return ops.linear(x, weight, bias)
 
 
 def softmax(x: Tensor) -> Tensor:
     """Softmax over the last dimension. A row of only -inf gives NaN, as in torch."""
-    _admit("softmax", 0, x=x)
-    return load_recipe("05").softmax(x)
+    return ops.softmax(x)
 
 
 def quantize_int8(x: Tensor) -> tuple[Tensor, Tensor]:
     """int8 values and fp32 scales of shape x.shape[:-1], symmetric and per row: x is about values * scales."""
-    _admit("quantize_int8", 0, x=x)
-    return load_recipe("06").quantize_int8(x)
+    return ops.quantize_int8(x)
 
 
 def quantize_fp8(x: Tensor, *, scale: float | None = None) -> tuple[Tensor, Tensor]:
     """As quantize_int8, to float8_e4m3fn. With one `scale` for all rows, values beyond 448 of it saturate."""
-    _admit("quantize_fp8", 0, x=x)
-    return load_recipe("12").quantize_fp8(x, scale=scale)
+    return ops.quantize_fp8(x, scale)
 
 
 def scaled_linear(
@@ -133,53 +122,48 @@ def scaled_linear(
     out_dtype: torch.dtype = torch.float16,
 ) -> Tensor:
     """(x_q [..., K] @ w_q [N, K]^T) * x_scale [...] * w_scale [N] + bias [N], both INT8 or both FP8."""
-    _admit("scaled_linear", _size(w_q, 0), x_q=x_q, w_q=w_q)
-    return dispatch.scaled_linear(x_q, x_scale, w_q, w_scale, bias, out_dtype)
+    return ops.scaled_linear(x_q, x_scale, w_q, w_scale, bias, out_dtype)
 
 
 def quantize_weight(weight: Tensor, *, bits: int, group_size: int | None = 128) -> QuantizedWeight:
     """Rounds weight [N, K] to 8 or 4 bits, with a scale for each `group_size` neighbours in a row (None: the row).
 
     The last group may be short. A group that holds a NaN or an infinity comes back as NaN. The result has
-    .dequantize() and .to(device). Products are fast if group_size is a multiple of 32.
+    .dequantize() and .to(device). Products are fast if group_size is a multiple of 32. It is a constant: no
+    gradient leads back to `weight`.
     """
-    _admit("quantize_weight", 0, weight=weight)
-    return load_recipe("13").quantize_weight(weight, bits=bits, group_size=group_size)
+    return ops.quantize_weight(weight, bits, group_size)
 
 
 def quantized_linear(x: Tensor, packed: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
     """linear(x, packed.dequantize(x.dtype), bias). For a few rows of x, the weights are unpacked in registers."""
-    outputs = packed.shape[0] if isinstance(packed, QuantizedWeight) else 0
-    _admit("quantized_linear", outputs, also_reads=outputs * _size(x, -1), x=x)
-    return load_recipe("13").quantized_linear(x, packed, bias)
+    if not isinstance(packed, QuantizedWeight):
+        raise TypeError(f"packed must come from quantize_weight, not be a {type(packed).__name__}")
+    return ops.quantized_linear(x, *packed, bias)
 
 
 def layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, *, eps: float = 1e-5) -> Tensor:
     """(x - mean) / sqrt(variance + eps) * gamma + beta, over the last dimension."""
-    _admit("layer_norm", 0, x=x)
-    return load_recipe("07").layer_norm(x, gamma, beta, eps=eps)
+    return ops.layer_norm(x, gamma, beta, eps)
 
 
 def rms_norm(x: Tensor, gamma: Tensor, *, eps: float = 1e-6) -> Tensor:
     """x / sqrt(mean(x^2) + eps) * gamma, over the last dimension."""
-    _admit("rms_norm", 0, x=x)
-    return load_recipe("07").rms_norm(x, gamma, eps=eps)
+    return ops.rms_norm(x, gamma, eps)
 
 
 def layer_norm_linear(
     x: Tensor, gamma: Tensor, beta: Tensor, weight: Tensor, bias: Tensor | None = None, *, eps: float = 1e-5
 ) -> Tensor:
     """linear(layer_norm(x, gamma, beta), weight, bias), fused where that pays."""
-    _admit("layer_norm_linear", _size(weight, 0), x=x, weight=weight)
-    return dispatch.norm_linear(x, weight, bias, eps, gamma=gamma, beta=beta)
+    return ops.layer_norm_linear(x, gamma, beta, weight, bias, eps)
 
 
 def rms_norm_linear(
     x: Tensor, gamma: Tensor, weight: Tensor, bias: Tensor | None = None, *, eps: float = 1e-6
 ) -> Tensor:
     """linear(rms_norm(x, gamma), weight, bias), fused where that pays."""
-    _admit("rms_norm_linear", _size(weight, 0), x=x, weight=weight)
-    return dispatch.norm_linear(x, weight, bias, eps, gamma=gamma)
+    return ops.rms_norm_linear(x, gamma, weight, bias, eps)
 
 
 def sample(
@@ -199,10 +183,9 @@ def sample(
     afresh. The settings, `seed` and `offset` may be [B] tensors: those are read on the device, where a setting
     out of range acts as the nearest in range. A row with a seed of its own draws what it would in a batch of one.
     """
-    _admit("sample", 20, tensor_cores=False, logits=logits)
-    return load_recipe("09").sample(
-        logits, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, offset=offset, out=out
-    )
+    if is_traced(logits):
+        return ops.traced_draw(logits, temperature, top_k, top_p, seed, offset, out)
+    return ops.draw(logits, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, offset=offset, out=out)
 
 
 def from_pretrained(
@@ -231,36 +214,17 @@ def from_pretrained(
     return model
 
 
+def register_with_transformers() -> None:
+    """Lets any model of transformers 5 take attn_implementation="kernel_cookbook", which is kc.flash_attention.
+
+    It serves causal and full attention, and left padding. Any other mask raises a ValueError.
+    """
+    from . import hf_attention
+
+    hf_attention.register()
+
+
 def __getattr__(name: str) -> Any:
     if name == "PagedKVCache":
         return load_recipe("03").PagedKVCache
     raise AttributeError(f"module 'kernel_cookbook' has no attribute {name!r}")
-
-
-def _admit(
-    name: str, multiply_adds_an_element: int, *, also_reads: int = 0, tensor_cores: bool = True, **tensors: Tensor
-) -> None:
-    """Refuses too much work for the simulator. The multiply-adds are for each element of the first tensor."""
-    first = next(iter(tensors.values()))
-    if isinstance(first, Tensor) and first.is_cuda:
-        return
-    check_tensors(**tensors)
-    admit(
-        name,
-        first.device,
-        elements=also_reads + sum(tensor.numel() for tensor in tensors.values()),
-        multiply_adds=first.numel() * multiply_adds_an_element,
-        tensor_cores=tensor_cores and card_of(first.device).has_tensor_cores(first.dtype),
-    )
-
-
-def _size(tensor: object, dim: int) -> int:
-    """0 for a malformed argument, which the recipe then names."""
-    return tensor.shape[dim] if isinstance(tensor, Tensor) and -tensor.dim() <= dim < tensor.dim() else 0
-
-
-def _longest(lengths: object, capacity: int) -> int:
-    """The most keys that a sequence on the CPU has. Lengths on a GPU are never read by the host."""
-    if isinstance(lengths, Tensor) and lengths.is_cpu and lengths.numel() and not lengths.is_floating_point():
-        return min(int(lengths.max()), capacity)
-    return 0

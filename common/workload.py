@@ -3,8 +3,11 @@
 import functools
 import math
 import os
+import sys
+import traceback
 import warnings
 from contextlib import suppress
+from itertools import takewhile
 
 import torch
 
@@ -55,4 +58,7 @@ def _limit_in_minutes() -> float:
 @functools.cache
 def _warn_of_idle_gpu() -> None:
     if torch.cuda.is_available():
-        warnings.warn("CPU tensors run on the simulator, slowly: use .cuda() to run on the GPU", stacklevel=5)
+        modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+        ours = takewhile(lambda name: name.partition(".")[0] in (__package__, "torch"), modules)
+        message = "CPU tensors run on the simulator, slowly: use .cuda() to run on the GPU"
+        warnings.warn(message, stacklevel=1 + len(list(ours)))  # names the user's own line

@@ -60,5 +60,6 @@ def test_cpu_tensors_beside_a_gpu_warn_once(monkeypatch, recwarn):
 
 
 def test_every_exported_name_exists():
-    assert all(callable(getattr(kc, name)) for name in kc.__all__)
+    assert all(callable(getattr(kc, name)) for name in kc.__all__ if name != "nn")
+    assert all(callable(getattr(kc.nn, name)) for name in kc.nn.__all__)
     assert not hasattr(kc, "no_such_function")
