@@ -12,6 +12,7 @@ graphs       records and replays an engine's work     demo            a model re
 sequence     an engine's ids, position and seed
 requests     what a server of many prompts is asked   breakdown       where a step of recipe 08 spends its time
 progress     what the simulator is doing
+ranks        the processes of recipe 19               parallel_*      its checks and counts
 model        what kc.from_pretrained returns
 """
 

@@ -160,5 +160,5 @@ def _noticing_losses() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = str(error).strip().partition("\n")[0].partition(". ")[0]
         raise ConnectionError(f"a rank has ended early or cannot be reached: {cause}") from None
