@@ -78,9 +78,8 @@ def test_a_figure_is_marked_once_its_code_changes(root, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"simulated": True}, "not timed on a GPU"),
+        ({"simulated": True}, "not run on a GPU"),
         ({"full": False}, "--full"),
-        ({"tables": []}, "not timed"),
         ({"errors": ["a study broke"]}, "a study broke"),
         ({"source_hash": "older"}, "changed since the run"),
     ],

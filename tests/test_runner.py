@@ -182,3 +182,11 @@ def test_jobs_that_need_the_gpu_to_themselves_never_overlap(tmp_path):
     jobs = [processes.Job(n, [*processes.in_turn(script), n], tmp_path / f"{n}.txt") for n in "30"]
     assert [job.status for job in processes.run_jobs(jobs, display.make_console(), parallel=False)] == [3, 0]
     assert record_file.read_text().splitlines() == ["begin 3", "end 3", "begin 0", "end 0"]
+
+
+@pytest.mark.parametrize(("flags", "full"), [([], True), (["--check"], False), (["--rung", "right"], False)])
+def test_part_of_a_full_run_is_not_recorded_as_one(folder, flags, full):
+    path = folder / "90_toy.py"
+    arguments = ["--simulate", "--full", "--json", str(folder / "run.json"), *flags]
+    runner.run(loader.load_recipe("90").RECIPE, path, "", arguments)
+    assert record.read_results(folder / "run.json")["recipes"]["90_toy"]["full"] == full

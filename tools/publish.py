@@ -26,10 +26,9 @@ def published(root: Path) -> dict[str, Any]:
 
 
 def why_not_publish(name: str, entry: record.Entry) -> str | None:
-    result = record.result_of(entry)
-    if entry["simulated"] or not entry["full"] or not any(table.fastest("rung") for table in result.tables):
-        return "it was not timed on a GPU with --full"
-    if failures := result.failures():
+    if entry["simulated"] or not entry["full"]:
+        return "it was not run on a GPU with --full alone"
+    if failures := record.result_of(entry).failures():
         return f"it failed: {failures[0]}"
     if entry["source_hash"] != record.source_hash(find_recipe(name)):
         return "its code has changed since the run"

@@ -73,7 +73,8 @@ def _run(recipe: Recipe, path: Path, title: str, session: Session, console: Cons
         for study in recipe.studies:
             _study(study, session, console, result)
     if flags.json:
-        record.write_results(flags.json, {path.stem: record.make_entry(path, result, session.device, flags.full)})
+        whole = flags.full and not (flags.check or flags.rung or flags.shape or flags.dtype)
+        record.write_results(flags.json, {path.stem: record.make_entry(path, result, session.device, whole)})
     return 1 if result.failures() else 0
 
 
