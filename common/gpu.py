@@ -47,9 +47,13 @@ def _raw_kernel(cubin: Path, name: str, shared_limit: int, device_index: int) ->
 
 
 def _for_cupy(argument: Argument) -> object:
-    if isinstance(argument, torch.Tensor):
-        return argument.data_ptr()
-    raw = _as_bytes(argument)
+    if isinstance(argument, bytes):
+        return _by_value(argument)
+    return argument.data_ptr() if isinstance(argument, torch.Tensor) else _by_value(_as_bytes(argument))
+
+
+@functools.lru_cache(maxsize=4096)
+def _by_value(raw: bytes) -> np.ndarray:
     return np.frombuffer(raw, f"V{len(raw)}")  # CuPy passes a one-element array by value
 
 
@@ -67,6 +71,9 @@ def _launch_with(config: Any, kernel: Any, plan: Launch, arguments: list[Argumen
 
     addresses = (ctypes.c_char_p * len(arguments))(*map(_as_bytes, arguments))
     (status,) = driver.cuLaunchKernelEx(config, kernel.kernel.ptr, ctypes.addressof(addresses), 0)
+    if status == driver.CUresult.CUDA_ERROR_INVALID_CONTEXT:  # a new thread, such as autograd's, has none yet
+        torch.cuda.set_device(torch.cuda.current_device())
+        (status,) = driver.cuLaunchKernelEx(config, kernel.kernel.ptr, ctypes.addressof(addresses), 0)
     if status != driver.CUresult.CUDA_SUCCESS:
         raise RuntimeError(f"the driver refused to launch {plan.variant.name}: {status.name}")
 

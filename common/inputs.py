@@ -1,6 +1,8 @@
 """Checks the arguments of public functions, and brings odd views into the layouts that kernels take."""
 
+import functools
 import math
+from collections.abc import Mapping
 from numbers import Integral, Real
 
 import torch
@@ -16,32 +18,42 @@ def ceil_div(a: int, b: int) -> int:
 
 def check_tensors(**tensors: object) -> None:
     """Each is a dense tensor, all on one CPU or CUDA device. Leave optional ones out when they are None."""
-    first = None
+    _check_places(tensors)
+
+
+def _check_places(tensors: Mapping[str, object]) -> None:
+    device = None
     for name, tensor in tensors.items():
         if not isinstance(tensor, torch.Tensor):
             kind = type(tensor).__name__
             raise TypeError(f"{name} must be a torch.Tensor, not {kind}: convert it with torch.as_tensor")
-        if tensor.layout != torch.strided or not (tensor.is_cuda or tensor.is_cpu):
+        if tensor.layout is not torch.strided or not (tensor.is_cuda or tensor.is_cpu):
             raise TypeError(f"{name} must be dense and on cpu or cuda, not {tensor.layout} on {tensor.device}")
-        first = first or (name, tensor.device)
-        if tensor.device != first[1]:
-            raise ValueError(f"{name} is on {tensor.device} and {first[0]} on {first[1]}: move one with .to()")
+        if device is None:
+            device = tensor.device
+        elif tensor.device != device:
+            first_name = next(iter(tensors))
+            raise ValueError(f"{name} is on {tensor.device} and {first_name} on {device}: move one with .to()")
 
 
 def check_floats(**tensors: torch.Tensor) -> None:
     """As check_tensors, and all of one dtype: fp32, fp16 or bf16."""
-    check_tensors(**tensors)
-    first_name, first = next(iter(tensors.items()))
+    _check_places(tensors)
+    checked = None
     for name, tensor in tensors.items():
+        if tensor.dtype is checked:
+            continue
         if tensor.dtype not in FLOAT_DTYPES:
             raise TypeError(f"{name} is {tensor.dtype}: convert it to float32, float16 or bfloat16")
-        if tensor.dtype != first.dtype:
-            raise TypeError(f"{name} is {tensor.dtype} and {first_name} {first.dtype}: convert one with .to()")
+        if checked is not None:
+            first_name = next(iter(tensors))
+            raise TypeError(f"{name} is {tensor.dtype} and {first_name} {checked}: convert one with .to()")
+        checked = tensor.dtype
 
 
 def check_indices(**tensors: torch.Tensor) -> None:
     """As check_tensors, and each int32 or int64."""
-    check_tensors(**tensors)
+    _check_places(tensors)
     for name, tensor in tensors.items():
         if tensor.dtype not in INDEX_DTYPES:
             raise TypeError(f"{name} is {tensor.dtype}: convert it to int32 or int64")
@@ -49,13 +61,18 @@ def check_indices(**tensors: torch.Tensor) -> None:
 
 def check_shapes(**patterns: tuple[torch.Tensor, str]) -> dict[str, int]:
     """check_shapes(a=(a, "M K"), b=(b, "K N")): equal names are equal sizes. A leading "..." is any rank."""
+    return _sizes(*[(name, tensor.shape, pattern) for name, (tensor, pattern) in patterns.items()]).copy()
+
+
+@functools.lru_cache(maxsize=4096)
+def _sizes(*shapes: tuple[str, tuple[int, ...], str]) -> dict[str, int]:
     sizes: dict[str, int] = {}
     seen_in: dict[str, str] = {}
-    for name, (tensor, pattern) in patterns.items():
+    for name, shape, pattern in shapes:
         labels = pattern.removeprefix("...").split()
-        if tensor.dim() < len(labels) or (tensor.dim() > len(labels) and not pattern.startswith("...")):
-            raise ValueError(f"{name} must have shape [{', '.join(pattern.split())}], not {list(tensor.shape)}")
-        for label, size in zip(labels, tensor.shape[tensor.dim() - len(labels) :]):
+        if len(shape) < len(labels) or (len(shape) > len(labels) and not pattern.startswith("...")):
+            raise ValueError(f"{name} must have shape [{', '.join(pattern.split())}], not {list(shape)}")
+        for label, size in zip(labels, shape[len(shape) - len(labels) :]):
             seen_in.setdefault(label, name)
             if sizes.setdefault(label, size) != size:
                 raise ValueError(
@@ -67,7 +84,7 @@ def check_shapes(**patterns: tuple[torch.Tensor, str]) -> dict[str, int]:
 
 def check_number(name: str, value: object) -> float:
     """A finite Python number, as a float."""
-    if isinstance(value, bool) or not isinstance(value, Real):
+    if isinstance(value, bool) or not isinstance(value, (float, Real)):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not math.isfinite(value):
         raise ValueError(f"{name} must be finite, not {value}")
@@ -92,10 +109,13 @@ def check_counts(least: int, **counts: object) -> None:
 
 def rows_aligned(x: torch.Tensor) -> bool:
     """Whether every row (last dimension) is dense and made of whole, aligned 16-byte vectors."""
-    per_vector = VECTOR_BYTES // x.element_size()
-    strides = [stride for size, stride in zip(x.shape[:-1], x.stride()) if size > 1]
-    in_vectors = all(count % per_vector == 0 for count in (x.shape[-1], *strides))
-    return x.stride(-1) == 1 and x.data_ptr() % VECTOR_BYTES == 0 and in_vectors
+    return _rows_in_vectors(x.shape, x.stride(), x.element_size()) and x.data_ptr() % VECTOR_BYTES == 0
+
+
+@functools.lru_cache(maxsize=4096)
+def _rows_in_vectors(shape: tuple[int, ...], strides: tuple[int, ...], element: int) -> bool:
+    outer = [stride for size, stride in zip(shape[:-1], strides) if size > 1]
+    return strides[-1] == 1 and all(count * element % VECTOR_BYTES == 0 for count in (shape[-1], *outer))
 
 
 def dense(x: torch.Tensor) -> torch.Tensor:
@@ -107,8 +127,10 @@ def dense(x: torch.Tensor) -> torch.Tensor:
 
 def dense_rows(x: torch.Tensor) -> torch.Tensor:
     """For kernels that take strides: x unless its rows are strided, or misaligned where a copy's would not be."""
+    if rows_aligned(x):
+        return x
     copy_would_align = x.shape[-1] * x.element_size() % VECTOR_BYTES == 0
-    return x if rows_aligned(x) or (x.stride(-1) == 1 and not copy_would_align) else dense(x)
+    return x if x.stride(-1) == 1 and not copy_would_align else dense(x)
 
 
 def as_rows(x: torch.Tensor) -> torch.Tensor:

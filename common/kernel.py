@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -71,7 +72,7 @@ class Kernel(Snippet):
     ) -> None:
         variant = _variant(self, **defines)
         converted = variant.signature.convert(arguments)
-        devices = {argument.device for argument in converted if isinstance(argument, (torch.Tensor, TensorMap))}
+        devices = {x.device for x in converted if x is not None and not isinstance(x, bytes)}
         if len(devices) != 1:
             raise ValueError(f"kernel {variant.name} needs tensors on one device, not {len(devices)}")
         device = devices.pop()
@@ -99,8 +100,7 @@ class Variant:
         return self.signature.name
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(NamedTuple):
     variant: Variant
     card: Card
     grid: Dim3
@@ -110,7 +110,8 @@ class Launch:
     cooperative: bool
 
     def check_dimensions(self) -> None:
-        if not all(0 < size <= limit for size, limit in zip(self.grid, MAX_GRID)):
+        x, y, z = self.grid
+        if not (0 < x <= MAX_GRID[0] and 0 < y <= MAX_GRID[1] and 0 < z <= MAX_GRID[2]):
             raise ValueError(f"kernel {self.variant.name}: grid {self.grid} is outside CUDA's {MAX_GRID}")
         if not 0 < math.prod(self.block) <= MAX_THREADS:
             raise ValueError(f"kernel {self.variant.name}: block {self.block} is not 1 to 1024 threads")
@@ -173,7 +174,9 @@ def _spell(value: Define) -> str:
 
 
 def _dim3(size: Dim) -> Dim3:
-    x, y, z, *_ = (*size, 1, 1) if isinstance(size, tuple) else (size, 1, 1)
+    if not isinstance(size, tuple):
+        return size, 1, 1
+    x, y, z, *_ = *size, 1, 1
     return x, y, z
 
 

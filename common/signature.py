@@ -1,8 +1,9 @@
 """Reads a kernel's C signature and checks Python arguments against it. RawKernel itself checks nothing."""
 
+import functools
 import re
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 
@@ -53,13 +54,8 @@ class ByValue:
     layout: struct.Struct
 
     def convert(self, value: object) -> bytes:
-        numbers = list(_flatten(value))
-        if len(numbers) != len(self.codes):
-            raise TypeError(f"{self.name} holds {len(self.codes)} numbers, but {len(numbers)} were passed")
-        for code, number in zip(self.codes, numbers):
-            expected = PYTHON_TYPES.get(code, (int, Integral))
-            if not isinstance(number, expected):
-                raise TypeError(f"{self.name} takes {expected[0].__name__}, not {type(number).__name__}")
+        numbers = _flatten(value) if isinstance(value, tuple) else [value]
+        _check_types(self.name, self.codes, *map(type, numbers))
         try:
             return self.layout.pack(*numbers)
         except (struct.error, OverflowError):
@@ -137,9 +133,21 @@ def _layout(c_type: str, source: str) -> str:
     return f"0{widest}{layout}0{widest}"
 
 
-def _flatten(value: object) -> Iterator[object]:
-    if isinstance(value, tuple):
-        for member in value:
-            yield from _flatten(member)
-    else:
-        yield value
+@functools.cache
+def _check_types(name: str, codes: str, *types: type) -> None:
+    if len(types) != len(codes):
+        raise TypeError(f"{name} holds {len(codes)} numbers, but {len(types)} were passed")
+    for code, kind in zip(codes, types):
+        expected = PYTHON_TYPES.get(code, (int, Integral))
+        if not issubclass(kind, expected):
+            raise TypeError(f"{name} takes {expected[0].__name__}, not {kind.__name__}")
+
+
+def _flatten(members: tuple[object, ...]) -> list[object]:
+    numbers: list[object] = []
+    for member in members:
+        if isinstance(member, tuple):
+            numbers += _flatten(member)
+        else:
+            numbers.append(member)
+    return numbers

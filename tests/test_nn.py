@@ -52,7 +52,8 @@ def test_int8_linear_is_close_to_its_original_and_can_be_saved(device):
 
 
 def test_int8_scales_stay_fp32(device):
-    layer = kc.nn.Int8Linear.from_linear(torch.nn.Linear(32, 5))
+    layer = kc.nn.Int8Linear(32, 5)
+    layer.weight_scale.uniform_(1e-9, 1e-8)  # zero in fp16
     moved = torch.nn.Sequential(copy.deepcopy(layer)).to(device, torch.float16)[0]
     assert_close(moved.weight_scale, layer.weight_scale.to(device), atol=0, rtol=0)
     assert (moved.weight.dtype, moved.bias.dtype) == (torch.int8, torch.float16)
