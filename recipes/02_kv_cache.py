@@ -627,7 +627,7 @@ def cost_of_token(N: int, session: Session) -> list[float]:
         with simulator.counting() as counts:
             compare(way(), expected)
         read.append(counts.global_read / 1000)
-    if session.simulated:
+    if session.simulated or session.flags.check:
         return read
     Q, K, V = (x.repeat_interleave(Hq // x.shape[1], 1).transpose(0, 1)[None] for x in (q, k, v))
     race = Race()
@@ -639,6 +639,9 @@ def cost_of_token(N: int, session: Session) -> list[float]:
 
 
 def what_the_cache_saves(session: Session) -> Iterator[Finding]:
+    if session.flags.check:
+        cost_of_token(64, session)  # for its checks alone
+        return
     if session.simulated:
         sizes, unit, ways = [16, 32, 64], "kB read, in the simulator's model", ["recompute"]
     else:

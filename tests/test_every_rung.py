@@ -4,13 +4,13 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from kernel_cookbook.bench import Unsupported, measure
+from kernel_cookbook.bench import Unsupported, measure, runner, timing
 from kernel_cookbook.bench.timing import tensors_in
 from kernel_cookbook.bench.verify import BOUNDS, compare
 from kernel_cookbook.cards import SIMULATED_CARDS, card_of, simulating
 from kernel_cookbook.hopper import is_hopper
 from kernel_cookbook.kernel import planning
-from kernel_cookbook.loader import RECIPES, load_recipe, recipe_paths
+from kernel_cookbook.loader import RECIPES, find_recipe, load_recipe, recipe_paths
 
 import pytest
 import torch
@@ -123,3 +123,12 @@ assert not torch.cuda.is_initialized()
 """
     run = subprocess.run([sys.executable, "-c", script], cwd=RECIPES, capture_output=True, text=True)
     assert (run.returncode, run.stdout, run.stderr) == (0, "", "")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.recipe(name)) for name in dict(LADDERS)])
+def test_check_times_nothing(name, monkeypatch):
+    """The sanitizer runs it, and cannot follow the graphs that timing records."""
+    monkeypatch.setattr(timing.Race, "__init__", lambda self: pytest.fail("--check started a race"))
+    recipe = load_recipe(name)
+    assert runner.run(recipe.RECIPE, find_recipe(name), recipe.__doc__, ["--check"]) == 0

@@ -66,7 +66,7 @@ def _summary(tables: Sequence[Table]) -> list[str]:
     rate = max(ours.rate or 0 for table, ours, _ in races if table.unit == unit)
     return [
         f"{format_number(rate)} {unit}",
-        ", ".join(dict.fromkeys(peer.name for _, _, peer in races)),
+        " or ".join(dict.fromkeys(peer.name for _, _, peer in races)),
         f"**{statistics.geometric_mean(ratios):.2f}x**",
         f"{min(ratios):.2f} to {max(ratios):.2f} in {len(ratios)} cases" if len(ratios) > 1 else "one case",
     ]

@@ -39,7 +39,7 @@ def sanitize(recipes: Sequence[Path], out: Path) -> int:
             f"{path.stem} {tool}",
             [program, "--tool", tool, "--port", str(port), *options, sys.executable, str(path), "--check"],
             out / f"{path.stem}.{tool}.txt",
-            EXACT_ALLOCATIONS,
+            EXACT_ALLOCATIONS if tool == "memcheck" else {},
         )
         for (path, tool), port in zip(product(recipes, TOOLS), count(FIRST_PORT, PORTS_A_JOB))
     ]

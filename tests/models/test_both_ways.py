@@ -28,13 +28,17 @@ def test_simulator_agrees_with_the_gpu(rung, packer, family):
         pytest.skip(f"{arch} is not simulated")
     weights = family.model.random_weights(family.checked)
 
-    def logits(device):
+    def logits(rung, device):
         engine = rung.run(load_recipe(packer).pack(weights, "fp32", torch.device(device)))
         return trials.decode_logits(engine, [5, 9, 2, 7], prompt=3).cpu()
 
     try:
-        real = logits("cuda")
+        real = logits(rung, "cuda")
     except Unsupported as reason:
         pytest.skip(str(reason))
     with simulating(arch):
-        compare(logits("cpu"), real.double(), BOUNDS[torch.float32])
+        try:
+            simulated = logits(rung, "cpu")
+        except Unsupported:  # a CUDA graph of the fused rung's kernels
+            simulated = logits(next(rung for rung in load_recipe(packer).RUNGS if rung.name == "fused"), "cpu")
+    compare(simulated, real.double(), BOUNDS[torch.float32])
