@@ -9,18 +9,35 @@ from pathlib import Path
 
 import torch
 
+from ..loader import load_recipe
 from . import display
 from .processes import Job, run_jobs
 
 TOOLS = ("memcheck", "racecheck")
 # Our kernels are extern "C". Those with mangled or cuBLAS's names are torch's, computing the references.
 LIBRARY_KERNELS = ("_Z", "nvjet", "xmma", "ampere_", "turing_", "volta_", "cutlass")
-FIRST_PORT, PORTS_A_JOB = (
-    49152,
-    10,
-)  # on which the tool talks to its process; jobs that start together need their own
+# The tool talks to its process on a port, and jobs that start together need their own.
+FIRST_PORT, PORTS_A_JOB = 49152, 10
 # torch's own allocator carves tensors out of large blocks, inside which memcheck would see no overrun.
 EXACT_ALLOCATIONS = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
+
+# CUDA 13.0's racecheck reports races across a named barrier for part of a block, even in a correct kernel.
+NO_RACECHECK = {"16_megakernel": "racecheck misreads its named barriers, which the simulator follows"}
+# Naming the rungs leaves out the studies. These would draw 400,000 tokens, which takes racecheck minutes.
+RACECHECK_RUNGS_ONLY = {"09_sampling"}
+
+
+def why_not(recipe: Path, tool: str) -> str | None:
+    if "__global__" not in recipe.read_text("utf-8"):
+        return "it has no kernel of its own"
+    return NO_RACECHECK.get(recipe.stem) if tool == "racecheck" else None
+
+
+def flags_for(recipe: Path, tool: str) -> list[str]:
+    if tool == "racecheck" and recipe.stem in RACECHECK_RUNGS_ONLY:
+        rungs = [rung.name for ladder in load_recipe(recipe.stem).RECIPE.ladders for rung in ladder.rungs]
+        return ["--check", "--rung", ",".join(rungs)]
+    return ["--check"]
 
 
 def sanitize(recipes: Sequence[Path], out: Path) -> int:
@@ -34,16 +51,15 @@ def sanitize(recipes: Sequence[Path], out: Path) -> int:
     options = ["--error-exitcode", "1", "--report-api-errors", "no", "--show-backtrace", "device"]
     options += ["--target-processes", "application-only", "--launch-timeout", "300"]  # importing torch is slow
     options += [word for name in LIBRARY_KERNELS for word in ("--kernel-name-exclude", f"kernel_substring={name}")]
-    jobs = [
-        Job(
-            f"{path.stem} {tool}",
-            [program, "--tool", tool, "--port", str(port), *options, sys.executable, str(path), "--check"],
-            out / f"{path.stem}.{tool}.txt",
-            EXACT_ALLOCATIONS if tool == "memcheck" else {},
-        )
-        for (path, tool), port in zip(product(recipes, TOOLS), count(FIRST_PORT, PORTS_A_JOB))
-    ]
-    console = display.make_console()
+    console, jobs = display.make_console(), []
+    for (path, tool), port in zip(product(recipes, TOOLS), count(FIRST_PORT, PORTS_A_JOB)):
+        name = f"{path.stem} {tool}"
+        if reason := why_not(path, tool):
+            console.print(f"{name:36}skipped: {reason}", style="dim")
+            continue
+        command = [program, "--tool", tool, "--port", str(port), *options, sys.executable, str(path)]
+        environment = EXACT_ALLOCATIONS if tool == "memcheck" else {}
+        jobs.append(Job(name, [*command, *flags_for(path, tool)], out / f"{path.stem}.{tool}.txt", environment))
     for job in run_jobs(jobs, console, parallel=True):
         verdict = f"FAILED, see {job.log}" if job.status else "".join(job.last_lines(1)).strip("= ")
         console.print(f"{job.name:36}{verdict}", style="red" if job.status else "green")
