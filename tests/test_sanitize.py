@@ -25,13 +25,14 @@ def tool(tmp_path, monkeypatch):
 
 
 def test_each_recipe_gets_both_tools_or_a_reason(tool, tmp_path, capsys):
-    assert sanitize.sanitize(find_recipes("09,16,19"), tmp_path) == 0
+    assert sanitize.sanitize(find_recipes("09,16,18,19"), tmp_path) == 0
     lines = {" ".join(line.split()) for line in capsys.readouterr().out.splitlines()}
     assert {
         "09_sampling memcheck ran memcheck --check",
         "09_sampling racecheck ran racecheck --check --rung bisect,radix,reject,heats",
         "16_megakernel memcheck ran memcheck --check",
-        "19_tensor_parallel memcheck skipped: it has no kernel of its own",
+        "18_attention_variants memcheck skipped: it has no kernel of its own",
+        "19_tensor_parallel memcheck ran memcheck --check --ranks 1",
     } < lines
 
 
@@ -44,7 +45,4 @@ def test_few_recipes_are_left_out():
     left_out = {
         (path.stem[:2], tool) for path in recipe_paths() for tool in sanitize.TOOLS if sanitize.why_not(path, tool)
     }
-    assert left_out == {
-        ("16", "racecheck"),
-        *((number, tool) for number in ("18", "19") for tool in sanitize.TOOLS),
-    }
+    assert left_out == {("16", "racecheck"), ("18", "memcheck"), ("18", "racecheck")}

@@ -25,6 +25,7 @@ EXACT_ALLOCATIONS = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
 NO_RACECHECK = {"16_megakernel": "racecheck misreads its named barriers, which the simulator follows"}
 # Naming the rungs leaves out the studies. These would draw 400,000 tokens, which takes racecheck minutes.
 RACECHECK_RUNGS_ONLY = {"09_sampling"}
+FURTHER_FLAGS = {"19_tensor_parallel": ["--ranks", "1"]}  # ranks forked under the tool never get going
 
 
 def why_not(recipe: Path, tool: str) -> str | None:
@@ -37,7 +38,7 @@ def flags_for(recipe: Path, tool: str) -> list[str]:
     if tool == "racecheck" and recipe.stem in RACECHECK_RUNGS_ONLY:
         rungs = [rung.name for ladder in load_recipe(recipe.stem).RECIPE.ladders for rung in ladder.rungs]
         return ["--check", "--rung", ",".join(rungs)]
-    return ["--check"]
+    return ["--check", *FURTHER_FLAGS.get(recipe.stem, [])]
 
 
 def sanitize(recipes: Sequence[Path], out: Path) -> int:
