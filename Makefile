@@ -8,7 +8,7 @@ JOBS ?= auto
 # recipes/ holds the shim that makes common/ importable as kernel_cookbook.
 with_packages = @python="$$($(PYTHON) tools/bootstrap.py $(1))" && PYTHONPATH="$(CURDIR)/recipes$${PYTHONPATH:+:$$PYTHONPATH}" "$$python"
 cookbook = $(call with_packages) -m kernel_cookbook.cli
-pytest = $(call with_packages,--tests) -m pytest -n $(JOBS) --maxprocesses 8 --recipes "$(K)"
+pytest = $(call with_packages,--tests) -m pytest -n $(JOBS) --maxprocesses 8 --dist worksteal --recipes "$(K)"
 flags = $(if $(ARCH),--arch $(ARCH)) $(ARGS)
 
 .PHONY: help run run-all check sanitize test test-gpu lint publish

@@ -3,6 +3,8 @@
 import base64
 import json
 import re
+import subprocess
+import sys
 from contextlib import suppress
 from functools import cache, partial
 from itertools import product
@@ -91,7 +93,10 @@ def recipe_sources(path, arch, folder):
         work = [(ladder, *pair) for ladder in recipe.ladders for pair in product(ladder.rungs, ladder.checks)]
         return sources_of((partial(rung.run, *ladder.draw(case, CPU)) for ladder, rung, case in work), arch)
     flags = ["--simulate", "--arch", arch, "--emit-cuda", str(folder)]
-    assert runner.run(recipe, path, "", flags) == 0
+    if path.stem == "19_tensor_parallel":  # only its script starts the ranks
+        subprocess.run([sys.executable, path, *flags, "--ranks", "1"], check=True)
+    else:
+        assert runner.run(recipe, path, "", flags) == 0
     return [file.read_text("utf-8").partition("\n")[2] for file in folder.glob("*.cu")]
 
 
