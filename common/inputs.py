@@ -51,6 +51,11 @@ def check_floats(**tensors: torch.Tensor) -> None:
         checked = tensor.dtype
 
 
+def check_float_dtype(name: str, dtype: object) -> None:
+    if dtype not in FLOAT_DTYPES:
+        raise TypeError(f"{name} must be torch.float32, float16 or bfloat16, not {dtype!r}")
+
+
 def check_indices(**tensors: torch.Tensor) -> None:
     """As check_tensors, and each int32 or int64."""
     _check_places(tensors)
@@ -136,3 +141,8 @@ def dense_rows(x: torch.Tensor) -> torch.Tensor:
 def as_rows(x: torch.Tensor) -> torch.Tensor:
     """Any view [..., K] as a matrix with dense rows."""
     return dense_rows(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+def as_matrix(x: torch.Tensor) -> torch.Tensor:
+    """Any view [..., K] as a contiguous matrix that starts on a 16-byte boundary."""
+    return dense(x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1]))
