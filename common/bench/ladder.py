@@ -53,6 +53,7 @@ class Work:
 
     amount: float
     unit: Literal["TFLOP/s", "TOP/s", "GB/s"]  # the amount is in FLOPs, integer operations or bytes
+    operations: float | None = None  # beside an amount of bytes: the arithmetic, for the roofline
 
     def rate(self, microseconds: float) -> float:
         return self.amount / microseconds / (1e3 if self.unit == "GB/s" else 1e6)

@@ -10,9 +10,9 @@ import torch
 
 from .. import simulator
 from ..compiler import CompileError
-from .ladder import Case, Ladder, Peer, Rung, Unsupported
+from .ladder import Case, Ladder, Peer, Rung, Unsupported, Work
 from .results import Row, Table
-from .timing import Call, Race, bytes_in, extra_memory, input_sets_needed
+from .timing import Call, Race, bytes_in, extra_memory, input_sets_needed, tensors_in
 from .verify import Judge, Mismatch, run_guarded
 
 # A peer is verified to show that it does the same work, not to grade its rounding, which is often coarser.
@@ -75,7 +75,19 @@ def time(ladder: Ladder, rungs: Sequence[Rung], peers: Sequence[Peer], case: Cas
             work.rate(timing.microseconds),
         )
     label = repr(case) + (" (so small that the inputs stay in L2)" if needed > MAX_INPUT_SETS else "")
-    return Table(ladder.name, label, [row for row, _ in entries], work.unit)
+    table = Table(ladder.name, label, [row for row, _ in entries], work.unit)
+    if best := table.fastest("rung"):
+        out = next(rung for rung in rungs if rung.name == best.name).run(*inputs)
+        table.operations, table.least_bytes = least_work(work, inputs, out)
+        table.operand_bits = 8 * min(tensor.element_size() for tensor in tensors_in(inputs))
+    return table
+
+
+def least_work(work: Work, inputs: tuple[Any, ...], out: Any) -> tuple[float | None, float]:
+    """Operations and bytes. Where the work is not given in bytes, each input and output is moved once."""
+    if work.unit == "GB/s":
+        return work.operations, work.amount
+    return work.amount, sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors_in((inputs, out))}.values())
 
 
 def _verified(rung: Rung, inputs: tuple[Any, ...], judge: Judge) -> Row:

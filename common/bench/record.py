@@ -61,7 +61,9 @@ def make_entry(recipe: Path, result: RecipeResult, device: torch.device, full: b
         driver = cupy.cuda.runtime.driverGetVersion()
         versions["driver_cuda"] = f"{driver // 1000}.{driver % 1000 // 10}"
         versions["cupy"], versions["cudnn"] = cupy.__version__, str(torch.backends.cudnn.version())
+    title = re.match(r'"""(.*?)(?:"""|$)', recipe.read_text("utf-8"), re.MULTILINE)
     return {
+        "title": title[1] if title else recipe.stem,
         "date": datetime.date.today().isoformat(),
         "gpu": card.name,
         "arch": f"sm_{card.arch}",
@@ -76,7 +78,8 @@ def make_entry(recipe: Path, result: RecipeResult, device: torch.device, full: b
 
 def result_of(entry: Entry) -> RecipeResult:
     tables = [Table(**{**table, "rows": [Row(**row) for row in table["rows"]]}) for table in entry["tables"]]
-    return RecipeResult(tables, [Finding(**finding) for finding in entry["findings"]], entry["errors"])
+    findings = [Finding(**finding) for finding in entry["findings"]]
+    return RecipeResult(tables, findings, entry["errors"], entry.get("skips", []))
 
 
 def write_results(path: Path, recipes: dict[str, Entry], ceilings: Entry | None = None) -> None:

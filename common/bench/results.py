@@ -4,6 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+# The report draws the findings whose titles begin with these.
+TIME_BY_LENGTH = "Microseconds against length"
+MEMORY_BY_LENGTH = "Megabytes against length"
+SPEED_BY_PRECISION = "The best rung in each precision"
+
 
 @dataclass
 class Row:
@@ -33,6 +38,10 @@ class Table:
     rows: list[Row]
     unit: str = ""
     kind: Literal["checked", "counted", "timed"] = "timed"
+    # The least that any implementation of a timed case must do, which places it on the roofline.
+    operations: float | None = None
+    least_bytes: float | None = None
+    operand_bits: int | None = None  # of the narrowest input, which decides the roof for arithmetic
 
     def fastest(self, role: str) -> Row | None:
         timed = [row for row in self.rows if row.role == role and row.microseconds]
@@ -59,6 +68,7 @@ class RecipeResult:
     tables: list[Table] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)  # studies that failed, or the whole recipe
+    skips: list[str] = field(default_factory=list)  # studies that could not run, with the reason
 
     def failures(self) -> list[str]:
         rows = [(table, row) for table in self.tables for row in table.rows if row.status == "failed"]
