@@ -43,6 +43,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Unsupported, Work, close_to, main
+from kernel_cookbook.bench.lengths import against_length
 from kernel_cookbook.cards import card_of
 from kernel_cookbook.inputs import (
     ceil_div,
@@ -824,7 +825,7 @@ LADDER = Ladder(
         for causal in (False, True)
     ],
 )
-RECIPE = Recipe([LADDER])
+RECIPE = Recipe([LADDER], [against_length(LADDER)])
 
 if __name__ == "__main__":
     main(RECIPE)

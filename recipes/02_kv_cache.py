@@ -673,8 +673,8 @@ def inputs(
 
 def work(a: Decode) -> Work:
     """Each valid key and value read once, q read, and the output written."""
-    _, Hkv, _, d = a.k_cache.shape
-    return Work(2 * int(a.lengths.sum()) * Hkv * d * a.q.element_size() + 2 * a.q.nbytes, "GB/s")
+    keys, (_, Hkv, _, d) = int(a.lengths.sum()), a.k_cache.shape
+    return Work(2 * keys * Hkv * d * a.q.element_size() + 2 * a.q.nbytes, "GB/s", 4 * keys * a.q[:1].numel())
 
 
 def sdpa(backend: SDPBackend, a: Decode, folded: bool) -> Callable[[], Tensor]:

@@ -849,7 +849,8 @@ def inputs(
 
 def work(a: Paged) -> Work:
     """Each valid key and value read once, q read, and the output written."""
-    return Work(2 * int(a.lengths.sum()) * a.k_pages[:1, :1].nbytes + 2 * a.q.nbytes, "GB/s")
+    keys = int(a.lengths.sum())
+    return Work(2 * keys * a.k_pages[:1, :1].nbytes + 2 * a.q.nbytes, "GB/s", 4 * keys * a.q[:1].numel())
 
 
 def sdpa(backend: SDPBackend, a: Paged, folded: bool) -> Callable[[], Tensor]:

@@ -825,7 +825,7 @@ def flops(g: Gemm) -> Work:
 
 
 def traffic(g: Gemm) -> Work:
-    return Work(g.a.nbytes + g.b.nbytes + math.prod(g.sizes[:2]) * g.out_dtype.itemsize, "GB/s")
+    return Work(g.a.nbytes + g.b.nbytes + math.prod(g.sizes[:2]) * g.out_dtype.itemsize, "GB/s", flops(g).amount)
 
 
 def cublas(g: Gemm) -> Callable[[], Tensor]:

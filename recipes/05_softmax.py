@@ -544,7 +544,7 @@ LADDER = Ladder(
     name="softmax",
     inputs=inputs,
     verifier=close_to(reference),
-    work=lambda x: Work(2 * x.nbytes, "GB/s"),
+    work=lambda x: Work(2 * x.nbytes, "GB/s", operations=5 * x.numel()),  # maximum, subtract, exp, sum, divide
     rungs=[
         Rung("unsafe", "the formula as written", partial(block_a_row, UNSAFE)),
         Rung("safe", "subtract the maximum", partial(block_a_row, SAFE)),

@@ -795,7 +795,7 @@ QUANTIZE = Ladder(
     name="quantise",
     inputs=quantize_inputs,
     verifier=judge_rounding,
-    work=lambda x: Work(x.nbytes + x.numel(), "GB/s"),
+    work=lambda x: Work(x.nbytes + x.numel(), "GB/s", operations=3 * x.numel()),  # maximum, scale, round
     rungs=[
         Rung("per-tensor", "one scale and a zero point", per_tensor),
         Rung("per-row", "a symmetric scale for each row", per_row),

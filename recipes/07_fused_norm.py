@@ -587,7 +587,7 @@ NORM = Ladder(
     name="norm",
     inputs=norm_inputs,
     verifier=close_to(reference),
-    work=lambda n: Work(2 * n.x.nbytes, "GB/s"),
+    work=lambda n: Work(2 * n.x.nbytes, "GB/s", operations=(4 if n.beta is None else 7) * n.x.numel()),
     rungs=[
         Rung("passes", "read the row for each step", passes),
         Rung("on-chip", "read it once, 16 bytes a load", on_chip),

@@ -713,7 +713,7 @@ LADDER = Ladder(
     name="sampling",
     inputs=inputs,
     verifier=in_kept_set,
-    work=lambda d: Work(d.logits.nbytes, "GB/s"),
+    work=lambda d: Work(d.logits.nbytes, "GB/s", operations=d.logits.numel()),  # at least a comparison each
     rungs=[
         Rung("bisect", "find each bar a bit a pass", partial(pick, radix=False, rejection=False, split=False)),
         Rung("radix", "top-k: ten bits a pass", partial(pick, rejection=False, split=False)),

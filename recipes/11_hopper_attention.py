@@ -41,6 +41,7 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Unsupported, close_to, main
+from kernel_cookbook.bench.lengths import against_length
 from kernel_cookbook.cards import card_of
 from kernel_cookbook.hopper import HOPPER, TensorMap, fits_tma, is_hopper
 from kernel_cookbook.inputs import ceil_div
@@ -884,7 +885,7 @@ LADDER = Ladder(
     ],
     full=portable.LADDER.full,
 )
-RECIPE = Recipe([LADDER])
+RECIPE = Recipe([LADDER], [against_length(LADDER, textbook=False)])
 
 if __name__ == "__main__":
     main(RECIPE)

@@ -685,7 +685,7 @@ QUANTIZE = Ladder(
     name="quantise",
     inputs=int8.quantize_inputs,
     verifier=judge_rounding,
-    work=lambda x: Work(x.nbytes + x.numel(), "GB/s"),
+    work=lambda x: Work(x.nbytes + x.numel(), "GB/s", operations=3 * x.numel()),  # maximum, scale, round
     rungs=[Rung("per-row", "to e4m3, saturating", round_rows)],
     peers=[
         Peer("torch", lambda x: partial(torch_round_rows, x)),

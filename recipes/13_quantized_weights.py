@@ -839,7 +839,8 @@ def inputs(
 
 
 def work(a: Linear) -> Work:
-    return Work(a.w.nbytes + a.x.nbytes + len(a.x) * len(a.w.values) * a.x.element_size(), "GB/s")
+    outputs = len(a.x) * len(a.w.values)
+    return Work(a.w.nbytes + a.x.nbytes + outputs * a.x.element_size(), "GB/s", operations=2 * outputs * a.w.K)
 
 
 def cublas(a: Linear) -> Callable[[], Tensor]:

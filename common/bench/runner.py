@@ -113,6 +113,7 @@ def _study(study: Study, session: Session, console: Console, result: RecipeResul
                 display.show_finding(console, found)
                 result.findings.append(found)
     except Unsupported as reason:
+        result.skips.append(f"{study.name}: {reason}")
         console.print(f"{study.name} skipped: {reason}", style="dim")
     except (Mismatch, CompileError, simulator.KernelFault) as fault:
         result.errors.append(f"{study.name}: {fault}")
