@@ -25,8 +25,11 @@ class Guards:
         return buffer[GUARD_BYTES:-GUARD_BYTES].fill_(POISON).view(dtype).view(tuple(shape))
 
     def intact(self) -> bool:
-        edges = (edge for buffer in self._buffers for edge in (buffer[:GUARD_BYTES], buffer[-GUARD_BYTES:]))
-        return all(bool((edge == GUARD).all()) for edge in edges)
+        """One comparison for each device: a model has thousands of buffers, and each answer is a wait."""
+        edges: dict[torch.device, list[torch.Tensor]] = {}
+        for buffer in self._buffers:
+            edges.setdefault(buffer.device, []).extend((buffer[:GUARD_BYTES], buffer[-GUARD_BYTES:]))
+        return all(bool((torch.cat(on_device) == GUARD).all()) for on_device in edges.values())
 
 
 _guards: ContextVar[Guards | None] = ContextVar("guards", default=None)
@@ -38,6 +41,10 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> tor
     if guards is None:
         return torch.empty(tuple(shape), dtype=dtype, device=device)
     return guards.allocate(shape, dtype, device)
+
+
+def is_guarded() -> bool:
+    return _guards.get() is not None
 
 
 @contextmanager
