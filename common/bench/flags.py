@@ -42,7 +42,7 @@ def make_parser(recipe: Recipe, description: str) -> argparse.ArgumentParser:
     add_run_flags(parser)
     add = parser.add_argument
     add("--rung", type=lambda names: names.split(","), metavar="NAME,...", help="run only these rungs")
-    add("--shape", type=_parse_shape, metavar="SIZE=N,...", help="run one case: the first, with these sizes")
+    add("--shape", type=parse_shape, metavar="SIZE=N,...", help="run one case: the first, with these sizes")
     add("--dtype", choices=DTYPES, help="run in this dtype")
     add("--json", type=Path, metavar="FILE", help="write the results there too")
     add("--emit-cuda", type=Path, metavar="FOLDER", help="write each kernel there as a .cu file; run nothing")
@@ -89,7 +89,7 @@ def _size_names(ladder: Ladder) -> list[str]:
     return list(inspect.signature(ladder.inputs).parameters)[2:]  # after dtype and device
 
 
-def _parse_shape(text: str) -> dict[str, float]:
+def parse_shape(text: str) -> dict[str, float]:
     sizes: dict[str, float] = {}
     for item in text.split(","):
         name, _, value = (part.strip() for part in item.partition("="))

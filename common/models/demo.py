@@ -5,8 +5,9 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 
-from ..bench import Session
+from ..bench import Session, trace
 from ..bench.runner import describe
 from .families import GPT2, Family
 from .loading import PRECISIONS, check_precision
@@ -15,7 +16,7 @@ from .model import Model
 DEFAULT_PROMPT, DEFAULT_QUESTION = "The quick brown fox", "Why is the sky blue?"
 DEFAULT_TOKENS, SIMULATED_TOKENS = 64, 8
 SETTINGS = ("max_tokens", "temperature", "top_k", "top_p", "seed")
-WRITING_FLAGS = ("prompt", "chat", *SETTINGS)
+WRITING_FLAGS = ("prompt", "chat", "trace", *SETTINGS)
 MEASURING_FLAGS = ("check", "full", "compile", "lines", "rung", "json", "emit_cuda")
 
 
@@ -31,6 +32,7 @@ def add_flags(parser: argparse.ArgumentParser, family: Family = GPT2) -> None:
     add("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="draw from the likeliest tokens that hold this much probability")
     add("--seed", type=int, metavar="N", help="draw the same tokens on every run")
+    add("--trace", type=Path, metavar="FILE", help="write it again, and save a timeline of that for Perfetto")
 
 
 def given(flags: argparse.Namespace, names: tuple[str, ...]) -> list[str]:
@@ -69,6 +71,8 @@ def wants_text(session: Session) -> bool:
 def write_text(session: Session, load: Callable[[str], Model], family: Family = GPT2) -> None:
     """The text goes to standard output, and everything else to standard error."""
     flags = session.flags
+    if flags.trace:
+        trace.check_traceable(flags.trace, session.device)
     print(describe(session), file=sys.stderr)
     model = load(family.default if flags.model is None else flags.model)
     prompt = (DEFAULT_QUESTION if flags.chat else DEFAULT_PROMPT) if flags.prompt is None else flags.prompt
@@ -78,7 +82,8 @@ def write_text(session: Session, load: Callable[[str], Model], family: Family = 
 
     start = time.perf_counter()
     with warnings.catch_warnings(record=True) as notes:
-        pieces = (model.stream_chat if flags.chat else model.stream)(prompt, **settings)
+        stream = model.stream_chat if flags.chat else model.stream
+        pieces = stream(prompt, **settings)
         _show("" if flags.chat else prompt)
         for piece in pieces:
             _show(piece)
@@ -86,6 +91,8 @@ def write_text(session: Session, load: Callable[[str], Model], family: Family = 
     for note in notes:
         print(note.message, file=sys.stderr)
     print(f"[{time.perf_counter() - start:.1f} s, loading the kernels included]", file=sys.stderr)
+    if flags.trace:
+        print(trace.write_trace(lambda: list(stream(prompt, **settings)), flags.trace), file=sys.stderr)
 
 
 def _show(text: str) -> None:

@@ -104,9 +104,11 @@ class LlamaRecipe(ModelRecipe):
         trials.time_rows(entries, count, LAPS)
         work = f"after {prompt} in the cache" if is_long else f"after a prompt of {prompt}"
         case = f"{subject.label}, {precision}, {count} tokens {work}, greedy; wall clock a token"
-        return Table(
-            "decode", case + (" (peers in fp16)" if precision.startswith("int") else ""), rows, "tokens/s"
-        )
+        case += " (peers in fp16)" if precision.startswith("int") else ""
+        table = Table("decode", case, rows, "tokens/s")
+        if table.fastest("rung") and not is_long:
+            trials.count_work(table, engine, precision)
+        return table
 
     def _rate(
         self, subject: Subject, packed: Any, precision: str, count: int, bandwidth: float

@@ -75,6 +75,8 @@ class ParallelRecipe:
         if unused := demo.given(flags, ("rung", "shape")):
             raise ValueError(f"{unused[0]}: this recipe has no rungs or shapes; it takes --ranks and --model")
         precision = demo.main_precision(flags)
+        if flags.trace and dist.get_rank():
+            flags.trace = flags.trace.with_stem(f"{flags.trace.stem}.rank{dist.get_rank()}")
         if demo.wants_text(session):
             demo.write_text(session, lambda name: self.from_pretrained(name, precision, session.device), LLAMA)
             return True

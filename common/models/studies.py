@@ -209,7 +209,7 @@ class ModelRecipe:
         entries = []
         for rung in rungs:
             with reported(Row(rung.name, rung.idea), rows) as row:
-                _, generate = self._verify(row, rung, packed, precision, subject.ids[:48], PROMPT, NEW_TOKENS)
+                engine, generate = self._verify(row, rung, packed, precision, subject.ids[:48], PROMPT, NEW_TOKENS)
                 entries.append((row, generate))
         for row, peer in verified_peers(subject, precision, session):
             rows.append(row)
@@ -217,7 +217,11 @@ class ModelRecipe:
                 entries.append((row, peer))
         trials.time_rows(entries, NEW_TOKENS)
         case = f"{subject.label}, {precision}, {PROMPT} tokens in and {NEW_TOKENS} out, greedy; wall clock a token"
-        yield Table("decode", case + (" (peers in fp16)" if precision.startswith("int") else ""), rows, "tokens/s")
+        case += " (peers in fp16)" if precision.startswith("int") else ""
+        table = Table("decode", case, rows, "tokens/s")
+        if table.fastest("rung"):
+            trials.count_work(table, engine, precision)
+        yield table
 
     def precisions(self, session: Session) -> Iterator[Finding]:
         if not demo.is_timed(session) or session.flags.rung:

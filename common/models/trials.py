@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..bench.results import Row
+from ..bench.results import Row, Table
 from ..bench.timing import Timing
 from ..bench.verify import BOUNDS, Mismatch, Verdict, compare
 from .generation import Engine, Sampling
@@ -81,6 +81,14 @@ def time_rows(entries: Sequence[tuple[Row, Callable[[], object]]], tokens: int, 
     for (row, _), timing in zip(entries, race([generate for _, generate in entries], laps)):
         row.microseconds, row.spread = timing.microseconds / tokens, timing.spread
         row.rate = 1e6 / row.microseconds
+
+
+def count_work(table: Table, engine: Inspectable, precision: str) -> None:
+    """For the roofline: with a short context, a step is one multiply-add for each floating-point weight."""
+    if not precision.startswith("int"):
+        size = PRECISIONS[precision].itemsize
+        table.least_bytes, table.operations = engine.bytes_a_token, 2 * engine.bytes_a_token / size
+        table.operand_bits = 8 * size
 
 
 def _centred(logits: Tensor) -> Tensor:
