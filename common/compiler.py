@@ -1,21 +1,21 @@
 """Compiles CUDA source with NVRTC, which needs no GPU, and keeps the results in a cache on disk."""
 
+import atexit
 import functools
 import hashlib
 import os
 import re
+import shutil
 import tempfile
+import uuid
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from .environment import load_nvrtc
+from . import nvrtc
+from .nvrtc import CompileError as CompileError
 
 OPTIONS = ("--std=c++17", "-lineinfo", "--ptxas-options=-v")
-
-
-class CompileError(RuntimeError):
-    """NVRTC refused a kernel. The message is its log, which names the line of the recipe."""
 
 
 @dataclass(frozen=True)
@@ -54,19 +54,24 @@ class Binary:
 @functools.cache
 def cache_folder() -> Path:
     """$KERNEL_COOKBOOK_CACHE, else the user's cache folder; a temporary one if that cannot be written."""
-    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = Path(os.environ.get("KERNEL_COOKBOOK_CACHE") or Path(user_cache, "kernel_cookbook"))
     try:
+        folder = Path(os.environ.get("KERNEL_COOKBOOK_CACHE") or _user_cache() / "kernel_cookbook").expanduser()
         folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError:
-        return Path(tempfile.mkdtemp(prefix="kernel_cookbook_"))
-    return folder
+        probe = _unique_name_in(folder)
+        probe.touch()
+        probe.unlink()
+    except (OSError, RuntimeError):  # the latter if there is no home folder
+        folder = Path(tempfile.mkdtemp(prefix="kernel_cookbook_"))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder.absolute()
+
+
+def _user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 
 
 def nvrtc_version() -> str:
-    _, major, minor = load_nvrtc().nvrtcVersion()
-    return f"{major}.{minor}"
+    return ".".join(map(str, nvrtc.version()))
 
 
 @functools.cache
@@ -76,36 +81,51 @@ def compile_cuda(source: str, arch: int) -> Binary:
     options = (f"-arch=sm_{arch}{'a' if arch == 90 else ''}", *OPTIONS)
     key = hashlib.sha256(repr((source, options, nvrtc_version())).encode()).hexdigest()[:32]
     paths = [cache_folder() / f"{key}.{suffix}" for suffix in ("cubin", "ptx", "log")]
-    if not all(path.exists() for path in paths):
-        for path, content in zip(paths, _run_nvrtc(source, options)):
-            _write_whole(path, content)
-    cubin, ptx, log = paths
-    return Binary(cubin, ptx.read_text("utf-8"), log.read_text("utf-8"))
+    if (products := _read_entry(paths)) is None:
+        if arch not in nvrtc.known_archs():
+            raise ValueError(f"NVRTC {nvrtc_version()} does not know sm_{arch}: that card needs a newer one")
+        products = _run_nvrtc(source, options)
+        _write_entry(paths, *products)
+    _, ptx, log = products
+    return Binary(paths[0], ptx.decode(errors="replace"), log.decode(errors="replace"))
 
 
-def _run_nvrtc(source: str, options: tuple[str, ...]) -> tuple[bytes, bytes, bytes]:
-    nvrtc = load_nvrtc()
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+_run_nvrtc = nvrtc.run
+
+
+def _seal(cubin: bytes, ptx: bytes, log: bytes) -> bytes:
+    """The last line of an entry's log. An entry that does not match it is compiled again."""
+    return b"\nsha256 " + hashlib.sha256(cubin + ptx + log).hexdigest().encode()
+
+
+def _read_entry(paths: list[Path]) -> tuple[bytes, bytes, bytes] | None:
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
-        log = _fetch(program, "ProgramLog").rstrip(b"\0")
-        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise CompileError(f"NVRTC failed with {options[0]}:\n{log.decode(errors='replace')}")
-        return _fetch(program, "CUBIN"), _fetch(program, "PTX").rstrip(b"\0"), log
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
+        cubin, ptx, sealed_log = (path.read_bytes() for path in paths)
+    except OSError:
+        return None
+    log = sealed_log.rpartition(b"\n")[0]
+    return (cubin, ptx, log) if sealed_log == log + _seal(cubin, ptx, log) else None
 
 
-def _fetch(program: Any, product: str) -> bytes:
-    nvrtc = load_nvrtc()
-    _, size = getattr(nvrtc, f"nvrtcGet{product}Size")(program)
-    content = bytearray(size)
-    getattr(nvrtc, f"nvrtcGet{product}")(program, content)
-    return bytes(content)
+def _write_entry(paths: list[Path], cubin: bytes, ptx: bytes, log: bytes) -> None:
+    for path, content in zip(paths, (cubin, ptx, log + _seal(cubin, ptx, log))):
+        _write_whole(path, content)
 
 
 def _write_whole(path: Path, content: bytes) -> None:
     """Writes under another name and renames, so that no other run ever sees half a file."""
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-        file.write(content)
-    os.replace(file.name, path)
+    unfinished = _unique_name_in(path.parent)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)  # the cache may be cleared at any time
+        unfinished.write_bytes(content)
+        unfinished.replace(path)
+    except PermissionError:  # Windows does not replace a file that another run is reading
+        if not path.exists():
+            raise
+    finally:
+        with suppress(OSError):
+            unfinished.unlink()
+
+
+def _unique_name_in(folder: Path) -> Path:
+    return folder / f"{uuid.uuid4().hex}.part"

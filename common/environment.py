@@ -2,9 +2,11 @@
 
 import functools
 import importlib
+import importlib.metadata
 import importlib.util
-import shlex
+import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
@@ -12,42 +14,56 @@ NO_NVRTC_ON_MACOS = (
     "macOS has no NVRTC, so the kernels cannot be compiled here. Use a Linux container:"
     ' docker run --rm -it -v "$PWD":/cookbook -w /cookbook python:3.12 make run-all'
 )
+CUDA_VERSIONS = (13, 12)
+COMMAND_NAMES = ("kernel-cookbook", "kernel_cookbook")
 
 
-def _pip_install(*arguments: str) -> str:
-    return shlex.join([sys.executable, "-m", "pip", "install", *arguments])
+def started_as_command() -> bool:
+    """Whether this process is `kernel-cookbook` or `python -m kernel_cookbook`, and not a user's program."""
+    started = sys.orig_argv[-len(sys.argv) :] if sys.argv else []  # the script or module, then its arguments
+    return bool(started) and Path(started[0]).stem in COMMAND_NAMES
 
 
-def _missing(what: str, command: str) -> ModuleNotFoundError:
-    return ModuleNotFoundError(f"{what} is not installed. Run: {command}")
+def pip(*arguments: str) -> str:
+    """A command for this Python's pip. Double quotes are the ones that Windows' shells understand too."""
+    words = [sys.executable, "-m", "pip", *arguments]
+    return " ".join(word if re.fullmatch(r"[\w/\\:.=+-]+", word) else f'"{word}"' for word in words)
 
 
-def _cuda_major() -> int:
-    import torch
+def missing(what: str, *packages: str) -> ModuleNotFoundError:
+    return ModuleNotFoundError(f"{what} is not installed. Run: {pip('install', *packages)}")
 
-    return int((torch.version.cuda or "13").split(".")[0])
+
+def installed_version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def cupy_package(cuda: int) -> str:
+    return f"cupy-cuda{cuda}x"
+
+
+def nvrtc_package(cuda: int) -> str:
+    return "nvidia-cuda-nvrtc-cu12" if cuda == 12 else f"nvidia-cuda-nvrtc=={cuda}.*"
+
+
+def wanted_cuda() -> int:
+    """The major version of CUDA that the other packages should match: torch's, or else CuPy's."""
+    with suppress(Exception):  # torch may be missing, or broken in any way
+        if built_for := importlib.import_module("torch").version.cuda:
+            return int(built_for.partition(".")[0])
+    return next((cuda for cuda in CUDA_VERSIONS if installed_version(cupy_package(cuda))), CUDA_VERSIONS[0])
 
 
 def require_packages(*names: str) -> None:
     if sys.platform == "darwin":
         raise ModuleNotFoundError(NO_NVRTC_ON_MACOS)
     requirements = Path(__file__).resolve().parents[1] / "requirements.txt"
-    missing = [name for name in names if importlib.util.find_spec(name) is None]
-    if missing:
-        arguments = ["-r", str(requirements)] if requirements.exists() else missing
-        raise _missing(missing[0], _pip_install(*arguments))
-
-
-@functools.cache
-def load_nvrtc() -> ModuleType:
-    try:
-        nvrtc = importlib.import_module("cuda.bindings.nvrtc")
-        nvrtc.nvrtcVersion()  # the first call is what loads the library
-    except (ImportError, RuntimeError) as error:
-        major = _cuda_major()
-        library = "nvidia-cuda-nvrtc-cu12" if major == 12 else f"nvidia-cuda-nvrtc=={major}.*"
-        raise _missing("NVRTC", _pip_install(f"cuda-bindings=={major}.*", library)) from error
-    return nvrtc
+    if absent := [name for name in names if importlib.util.find_spec(name) is None]:
+        from_scratch = "torch" in absent and requirements.exists()
+        raise missing(absent[0], *(["-r", str(requirements)] if from_scratch else absent))
 
 
 @functools.cache
@@ -55,4 +71,6 @@ def load_cupy() -> ModuleType:
     try:
         return importlib.import_module("cupy")
     except ImportError as error:
-        raise _missing("CuPy", _pip_install(f"cupy-cuda{_cuda_major()}x")) from error
+        if importlib.util.find_spec("cupy") is None:
+            raise missing("CuPy", cupy_package(wanted_cuda())) from error
+        raise ModuleNotFoundError("CuPy cannot be imported: `kernel-cookbook doctor` says why") from error
