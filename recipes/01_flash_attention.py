@@ -26,10 +26,10 @@ Paper     [1] Dao, Fu, Ermon, Rudra, Re 2022, FlashAttention, Algorithm 1   http
 
           We depart from both in small ways. A row that sees no key gives zeros, not 0 / 0. Tiles are sized for
           warps, not by the paper's formula in the SRAM size. Rungs 4 to 6 work in base 2, as the hardware does.
-Limits    Forward only, d <= 256, no dropout or additive bias. The tensor-core rungs take 16-bit inputs with d a
-          multiple of 8 up to 128; rung 3 takes all the rest, at a fraction of their speed. A single query leaves
-          most of the GPU idle: that is recipe 02. On an H100, cuDNN uses instructions (wgmma, TMA) that these
-          portable kernels do not, and is well ahead.
+Limits    d <= 256, no dropout or additive bias; the backward pass is recipe 17. The tensor-core rungs take 16-bit
+          inputs with d a multiple of 8 up to 128; rung 3 takes all the rest, at a fraction of their speed. A
+          single query leaves most of the GPU idle: that is recipe 02. On an H100, cuDNN uses instructions (wgmma,
+          TMA) that these portable kernels do not, and is well ahead: recipe 11 uses them.
 Try       1. Delete the barrier in rung 3 that follows the loads, and run with --simulate: it names the race.
           2. In `chunk_at`, change `row & 7` to `row & 3`, and run with --lines: half the rows of an ldmatrix
              collide again, and the bank conflicts return.
@@ -45,9 +45,9 @@ from typing import Any, NamedTuple
 from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Unsupported, Work, close_to, main
 from kernel_cookbook.bench.lengths import against_length
 from kernel_cookbook.cards import card_of
+from kernel_cookbook.heads import check_heads, checked_scale
 from kernel_cookbook.inputs import (
     ceil_div,
-    check_float32,
     check_floats,
     check_indices,
     check_shapes,
@@ -61,8 +61,6 @@ from kernel_cookbook.memory import empty
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-
-MAX_D = 256
 
 
 class Attention(NamedTuple):
@@ -461,18 +459,33 @@ def flash_2(a: Attention) -> Tensor:
 #      copy       | V_j             | K_j+1                  | V_j+1
 #      compute    | S = Q K_j^T     | softmax, O += P V_j    | S = Q K_j+1^T
 
-FLASH_MMA = Kernel(
-    r"""
-constexpr int THREADS = WARPS * WARP_SIZE;
-constexpr int SLICES = Br / WARPS / 16;  // of 16 queries, for each warp
-constexpr int CHUNK = 8;                 // elements in 16 bytes
-constexpr int CHUNKS = D / CHUNK;        // in a row
-static_assert(THREADS / CHUNKS % 8 == 0, "copy_tile steps by whole periods of the swizzle");
+SWIZZLE = Snippet(r"""
+constexpr int CHUNK = 8;           // elements in 16 bytes
+constexpr int CHUNKS = D / CHUNK;  // in a row
 
 __device__ T* chunk_at(T* tile, int row, int chunk) {
     int place = SWIZZLED ? chunk ^ (row & 7) : chunk;
     return tile + row * D + place * CHUNK;
 }
+
+// The address that this lane gives ldmatrix for the 16 x 16 square at (row, column) of a tile. Its four 8 x 8
+// blocks arrive column by column, or ROW_BY_ROW: whichever puts an mma's operands in adjacent registers.
+// The swizzle repeats every 8 rows and 64 columns, so most of the address is a constant that costs nothing.
+template <bool ROW_BY_ROW = false>
+__device__ T* square_at(T* tile, int row, int column) {
+    int block = lane_id() / 8;
+    int down = ROW_BY_ROW ? block / 2 : block % 2;
+    int right = ROW_BY_ROW ? block % 2 : block / 2;
+    T* within_period = chunk_at(tile, 8 * down + lane_id() % 8, column % 64 / CHUNK + right);
+    return within_period + (row * D + column / 64 * 64);
+}
+""")
+
+FLASH_MMA = Kernel(
+    r"""
+constexpr int THREADS = WARPS * WARP_SIZE;
+constexpr int SLICES = Br / WARPS / 16;  // of 16 queries, for each warp
+static_assert(THREADS / CHUNKS % 8 == 0, "copy_tile steps by whole periods of the swizzle");
 
 // Starts copying `rows` rows of d values into a tile; zeros fill the rest. Without a pipeline, waits at once.
 template <int ROWS>
@@ -491,18 +504,6 @@ __device__ void copy_tile(T* tile, const T* from, i64 stride, int rows, int d) {
     if (!PIPELINED) {
         cp_async_wait<0>();
     }
-}
-
-// The address that this lane gives ldmatrix for the 16 x 16 square at (row, column) of a tile. Its four 8 x 8
-// blocks arrive column by column, or ROW_BY_ROW: whichever puts an mma's operands in adjacent registers.
-// The swizzle repeats every 8 rows and 64 columns, so most of the address is a constant that costs nothing.
-template <bool ROW_BY_ROW = false>
-__device__ T* square_at(T* tile, int row, int column) {
-    int block = lane_id() / 8;
-    int down = ROW_BY_ROW ? block / 2 : block % 2;
-    int right = ROW_BY_ROW ? block % 2 : block / 2;
-    T* within_period = chunk_at(tile, 8 * down + lane_id() % 8, column % 64 / CHUNK + right);
-    return within_period + (row * D + column / 64 * 64);
 }
 
 // S = Q K^T for this warp's queries. K is stored a key a row, which is how mma wants its B.
@@ -552,8 +553,12 @@ __device__ void multiply_values(float (&O)[SLICES][D / 8][4], const float (&P)[S
     }
 }
 
-// A lane works on 2 * SLICES queries, 8 rows apart, and shares each with three neighbours. These give its part
-// of query r: its x-th value, x = 0, 1, 2, 3, ..., lies in column 2 * (lane % 4) + 0, 1, 8, 9, ...
+// A lane works on 2 * SLICES queries, 8 rows apart, and shares each with three neighbours. This gives its part
+// of query r: its x-th value lies in column 2 * (lane % 4) + x / 2 * 8 + x % 2.
+//
+//      column    0 1  2 3  4 5  6 7  |  8 9  10 11  12 13  14 15  | ...
+//      lane % 4   0    1    2    3   |   0     1      2      3
+//      x         0 1  0 1  0 1  0 1  |  2 3   2 3    2 3    2 3
 template <int BLOCKS>
 __device__ float& value_of(float (&fragments)[SLICES][BLOCKS][4], int r, int x) {
     return fragments[r / 2][x / 2][r % 2 * 2 + x % 2];
@@ -663,7 +668,7 @@ flash_mma(const T* q, const T* k, const T* v, const i64* kv_start, const i64* kv
     }
 }
 """,
-    uses=[HEAD],
+    uses=[HEAD, SWIZZLE],
 )
 
 # D -> Br, Bc, warps. S and O fill most of a thread's 255 registers; the tiles fit the T4's 64 KB.
@@ -720,16 +725,13 @@ def arrange(
     """Checks the arguments of kc.flash_attention, and brings them into the form that the rungs take."""
     check_floats(q=q, k=k, v=v)
     size = check_shapes(q=(q, "B Hq Nq d"), k=(k, "B Hkv Nk d"), v=(v, "B Hkv Nk d"))
-    if size["Hq"] and (size["Hkv"] == 0 or size["Hq"] % size["Hkv"]):
-        raise ValueError(f"q's {size['Hq']} heads must be a multiple of k's {size['Hkv']}")
-    if not 1 <= size["d"] <= MAX_D:
-        raise ValueError(f"the head size d of q must be 1 to {MAX_D}, not {size['d']}")
+    check_heads(size["Hq"], size["Hkv"], size["d"])
     for name, bound in (("kv_start", kv_start), ("kv_end", kv_end)):
         if bound is not None:
             check_tensors(q=q, **{name: bound})
             check_indices(**{name: bound})
             check_shapes(q=(q, "B Hq Nq d"), **{name: (bound, "B")})
-    scale = size["d"] ** -0.5 if scale is None else check_float32("scale", scale)
+    scale = checked_scale(scale, size["d"])
 
     start, end = (None if bound is None else bound.long().contiguous() for bound in (kv_start, kv_end))
     lse = empty(q.shape[:3], torch.float32, q.device) if return_lse else None
@@ -763,8 +765,7 @@ def inputs(
     padded: bool = False,
 ) -> tuple[Attention]:
     Hkv, Nk = Hkv or H, N if Nk is None else Nk
-    if H % Hkv or not 1 <= d <= MAX_D:
-        raise ValueError(f"H must be a multiple of Hkv, and d from 1 to {MAX_D}")
+    check_heads(H, Hkv, d)
     q = torch.randn(B, H, N, d, dtype=dtype, device=device)
     k, v = (torch.randn(B, Hkv, Nk, d, dtype=dtype, device=device) for _ in range(2))
     if not padded:

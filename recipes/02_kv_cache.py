@@ -53,9 +53,10 @@ from kernel_cookbook.bench import Finding, close_to, compare, main
 from kernel_cookbook.bench.ladder import Case, Ladder, Peer, Recipe, Rung, Session, Study, Unsupported, Work
 from kernel_cookbook.bench.timing import Race, bytes_in, input_sets_needed
 from kernel_cookbook.cards import card_of
+from kernel_cookbook.heads import check_heads, checked_scale, padded_head_size
 from kernel_cookbook.inputs import (
     ceil_div,
-    check_float32,
+    check_counts,
     check_floats,
     check_indices,
     check_shapes,
@@ -71,7 +72,6 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-MAX_D = 256
 MAX_CAPACITY = 2**30  # keys are counted in an int
 
 
@@ -83,11 +83,6 @@ class Decode(NamedTuple):
     v_cache: Tensor
     lengths: Tensor
     scale: float
-
-    @property
-    def D(self) -> int:
-        """The head size that a kernel is compiled for."""
-        return next(D for D in (64, 128, MAX_D) if self.q.shape[-1] <= D)
 
     @property
     def group(self) -> int:
@@ -280,7 +275,9 @@ def attend(kernel: Kernel, a: Decode, heads: int, blocks_an_sm: int, **defines: 
     strides = a.k_cache.stride(), a.v_cache.stride(), a.q.stride()[:2], a.lengths.stride()
     problem = strides, Hkv, a.group, capacity, d, splits, a.scale * math.log2(math.e)
     arguments = (a.q, a.k_cache, a.v_cache, a.lengths, out, partial, problem)
-    kernel((tasks, splits), 32, arguments, T=T, Length=a.lengths.dtype, HEADS=heads, **defines)
+    kernel(
+        (tasks, splits), 32, arguments, T=T, Length=a.lengths.dtype, D=padded_head_size(d), HEADS=heads, **defines
+    )
     if splits > 1:
         lanes, threads = 1 if splits <= 8 else 8, 256
         blocks = ceil_div(out.numel() * lanes, threads)
@@ -367,7 +364,7 @@ decode_plain(const T* q, const T* k, const T* v, const Length* lengths, T* out, 
 
 def decode_plain(a: Decode, split: bool = True, grouped: bool = True) -> Tensor:
     heads = min(a.group, 4) if grouped else 1  # more would not fit the registers
-    return attend(DECODE_PLAIN, a, heads, blocks_an_sm=16 if split else 0, D=a.D, Bc=4)
+    return attend(DECODE_PLAIN, a, heads, blocks_an_sm=16 if split else 0, Bc=4)
 
 
 # ---- Rungs 4 and 5: tensor cores, pipelined -----------------------------------------------------------------
@@ -531,9 +528,9 @@ def decode_mma(a: Decode, pipelined: bool = True) -> Tensor:
     if reason := why_not_tensor_cores(a):
         raise Unsupported(reason)
     stages = 2 if pipelined and card_of(a.q.device).arch >= 80 else 1  # sm_75 has no cp.async
-    shared = stages * 2 * MMA_KEYS * a.D * a.q.element_size()
+    shared = stages * 2 * MMA_KEYS * padded_head_size(a.q.shape[-1]) * a.q.element_size()
     blocks = min(max(BYTES_IN_FLIGHT // shared, 4), 8)
-    return attend(DECODE_MMA, a, MMA_ROWS, blocks, shared=shared, D=a.D, Bc=MMA_KEYS, STAGES=stages)
+    return attend(DECODE_MMA, a, MMA_ROWS, blocks, shared=shared, Bc=MMA_KEYS, STAGES=stages)
 
 
 # ---- The recipe's function ----------------------------------------------------------------------------------
@@ -550,13 +547,10 @@ def decode_attention(
     size = check_shapes(
         q=(q, "B Hq d"), k_cache=(k_cache, cache), v_cache=(v_cache, cache), lengths=(lengths, "B")
     )
-    if size["Hq"] and (size["Hkv"] == 0 or size["Hq"] % size["Hkv"]):
-        raise ValueError(f"q's {size['Hq']} heads must be a multiple of k_cache's {size['Hkv']}")
-    if not 1 <= size["d"] <= MAX_D:
-        raise ValueError(f"the head size d of q must be 1 to {MAX_D}, not {size['d']}")
+    check_heads(size["Hq"], size["Hkv"], size["d"], "k_cache")
     if size["capacity"] > MAX_CAPACITY:
         raise ValueError(f"k_cache has {size['capacity']} rows a head: pass a slice of {MAX_CAPACITY} at most")
-    scale = size["d"] ** -0.5 if scale is None else check_float32("scale", scale)
+    scale = checked_scale(scale, size["d"])
     if q.numel() == 0:
         return empty(q.shape, q.dtype, q.device)
 
@@ -661,8 +655,8 @@ def what_the_cache_saves(session: Session) -> Iterator[Finding]:
 def inputs(
     dtype: torch.dtype, device: torch.device, B: int, Hq: int, Hkv: int, N: int, d: int, ragged: bool = False
 ) -> tuple[Decode]:
-    if min(Hq, Hkv) < 1 or Hq % Hkv or not 1 <= d <= MAX_D:
-        raise ValueError(f"Hq must be a positive multiple of Hkv, and d from 1 to {MAX_D}")
+    check_counts(1, Hq=Hq, Hkv=Hkv)
+    check_heads(Hq, Hkv, d)
     q = torch.randn(B, Hq, d, dtype=dtype, device=device)
     k_cache, v_cache = (torch.randn(B, Hkv, N, d, dtype=dtype, device=device) for _ in range(2))
     lengths = [max(N - 3, 0) // (1 + b * b) if ragged else N for b in range(B)]

@@ -49,11 +49,11 @@ from typing import Any, NamedTuple
 from kernel_cookbook.bench import Finding, Mismatch, close_to, main
 from kernel_cookbook.bench.ladder import Case, Ladder, Peer, Recipe, Rung, Session, Study, Unsupported, Work
 from kernel_cookbook.cards import card_of
+from kernel_cookbook.heads import MAX_D, check_heads, checked_scale, padded_head_size
 from kernel_cookbook.inputs import (
     FLOAT_DTYPES,
     ceil_div,
     check_counts,
-    check_float32,
     check_floats,
     check_indices,
     check_shapes,
@@ -69,7 +69,6 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-MAX_D = 256
 MAX_KEYS = 2**30  # keys are counted in an int
 POOL = "pages page_size Hkv d"
 
@@ -83,11 +82,6 @@ class Paged(NamedTuple):
     block_table: Tensor
     lengths: Tensor
     scale: float
-
-    @property
-    def D(self) -> int:
-        """The head size that a kernel is compiled for."""
-        return next(D for D in (64, 128, MAX_D) if self.q.shape[-1] <= D)
 
     @property
     def group(self) -> int:
@@ -272,6 +266,8 @@ class PagedKVCache:
     cache.append([first, second], k_new, v_new)  # a token each, [2, Hkv, d]
     out = kc.paged_attention(q, *cache.arguments([first, second]))
     cache.free(first)
+
+    The pools hold values only: no gradient leads back to k or v.
     """
 
     OutOfPages = OutOfPages
@@ -292,7 +288,8 @@ class PagedKVCache:
         if dtype not in FLOAT_DTYPES:
             raise TypeError(f"dtype must be torch.float32, float16 or bfloat16, not {dtype!r}")
         place = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
-        self.k_pages, self.v_pages = empty((2, pages, page_size, kv_heads, head_size), dtype, place)
+        with torch.inference_mode(False):  # pools made in that mode could be written in no other
+            self.k_pages, self.v_pages = empty((2, pages, page_size, kv_heads, head_size), dtype, place)
         self.allocator = PageAllocator(pages, page_size)
 
     @property
@@ -519,7 +516,7 @@ def attend(kernel: Kernel, a: Paged, Br: int, threads: int, blocks_an_sm: int, *
     layout = pools, a.q.stride()[:3], table.stride(), a.lengths.stride()
     problem = layout, a.group, Nq, a.capacity, splits, a.scale * math.log2(math.e)
     arguments = (a.q, a.k_pages, a.v_pages, table, a.lengths, out, partial, problem)
-    defines |= {"PAGE_SIZE": max(page_size, 1), "D": a.D, "Br": Br}
+    defines |= {"PAGE_SIZE": max(page_size, 1), "D": padded_head_size(d), "Br": Br}
     kernel((tasks, splits), threads, arguments, T=T, Page=table.dtype, Length=a.lengths.dtype, **defines)
     if splits > 1:
         lanes = 1 if splits <= 8 else 8
@@ -741,7 +738,7 @@ def paged_mma(a: Paged, pipelined: bool = True) -> Tensor:
     if reason := why_not_tensor_cores(a):
         raise Unsupported(reason)
     Bc, stages = 16, 2 if pipelined and card_of(a.q.device).arch >= 80 else 1  # sm_75 has no cp.async
-    shared = stages * 2 * Bc * a.D * a.q.element_size()
+    shared = stages * 2 * Bc * padded_head_size(a.q.shape[-1]) * a.q.element_size()
     warps = 4 if a.q.shape[2] * a.group > 16 else 1
     blocks = 2 if warps > 1 else min(max(65536 // shared, 4), 8)  # 64 KB of tiles an SM keep the memory busy
     return attend(PAGED_MMA, a, 16 * warps, 32 * warps, blocks, shared=shared, Bc=Bc, STAGES=stages)
@@ -766,13 +763,10 @@ def paged_attention(
     q_shape = "B Hq Nq d" if q.dim() > 3 else "B Hq d"
     size = check_shapes(q=(q, q_shape), k_pages=(k_pages, POOL), v_pages=(v_pages, POOL))
     check_shapes(q=(q, q_shape), block_table=(block_table, "B max_pages"), lengths=(lengths, "B"))
-    if size["Hq"] and (size["Hkv"] == 0 or size["Hq"] % size["Hkv"]):
-        raise ValueError(f"q's {size['Hq']} heads must be a multiple of k_pages' {size['Hkv']}")
-    if not 1 <= size["d"] <= MAX_D:
-        raise ValueError(f"the head size d of q must be 1 to {MAX_D}, not {size['d']}")
+    check_heads(size["Hq"], size["Hkv"], size["d"], "k_pages")
     if block_table.shape[1] * size["page_size"] > MAX_KEYS:
         raise ValueError(f"block_table spans more than {MAX_KEYS} keys a sequence: pass fewer columns")
-    scale = size["d"] ** -0.5 if scale is None else check_float32("scale", scale)
+    scale = checked_scale(scale, size["d"])
     if q.numel() == 0:
         return empty(q.shape, q.dtype, q.device)
 
@@ -834,8 +828,8 @@ def inputs(
     ragged: bool = False,
 ) -> tuple[Paged]:
     """The pages are shuffled over the whole pool. Unused slots hold NaN, and unused entries of the table -1."""
-    if min(Hq, Hkv, page_size, Nq) < 1 or Hq % Hkv or not 1 <= d <= MAX_D:
-        raise ValueError(f"Hq must be a multiple of Hkv, d from 1 to {MAX_D}, and no size 0")
+    check_counts(1, Hq=Hq, Hkv=Hkv, page_size=page_size, Nq=Nq)
+    check_heads(Hq, Hkv, d)
     width = ceil_div(N, page_size)
     q = torch.randn(B, Hq, Nq, d, dtype=dtype, device=device)
     k_pages, v_pages = (torch.randn(B * width, page_size, Hkv, d, dtype=dtype, device=device) for _ in range(2))

@@ -157,7 +157,7 @@ def test_bf16_on_a_t4_takes_the_plain_rung():
         ({"k": torch.zeros(1, 2, 4, 8, device="meta")}, TypeError, "k must be dense and on cpu or cuda"),
         ({"q": torch.zeros(2, 4, 8)}, ValueError, r"q must have shape \[B, Hq, Nq, d\]"),
         ({"v": torch.zeros(1, 2, 5, 8)}, ValueError, "v .* has Nk = 5, but k has Nk = 4"),
-        ({"q": torch.zeros(1, 3, 4, 8)}, ValueError, "3 heads must be a multiple of k's 2"),
+        ({"q": torch.zeros(1, 3, 4, 8)}, ValueError, "3 heads must be a multiple of the 2 of k"),
         (dict.fromkeys("qkv", torch.zeros(1, 1, 1, 257)), ValueError, "1 to 256"),
         ({"kv_end": torch.zeros(1)}, TypeError, "kv_end is torch.float32"),
         ({"kv_start": torch.zeros(2, dtype=torch.int32)}, ValueError, "kv_start .* has B = 2"),

@@ -162,7 +162,7 @@ def test_no_capacity_gives_zeros(device, dtype):
         ("q", lambda x: x.numpy(), TypeError, "q must be a torch.Tensor"),
         ("q", lambda x: x.double(), TypeError, "q is torch.float64"),
         ("q", lambda x: x[:, :, None], ValueError, "q must have shape"),
-        ("q", lambda x: x[:, :3], ValueError, "multiple of k_cache's 2"),
+        ("q", lambda x: x[:, :3], ValueError, "multiple of the 2 of k_cache"),
         ("k_cache", lambda x: x.float(), TypeError, "k_cache is torch.float32"),
         ("k_cache", lambda x: x.to("meta"), TypeError, "k_cache must be dense and on cpu or cuda"),
         ("v_cache", lambda x: x[:, :, :3], ValueError, "v_cache .* capacity = 3"),

@@ -199,7 +199,7 @@ def test_no_keys_give_zeros(device, dtype):
         ("q", lambda x: x.numpy(), TypeError, "q must be a torch.Tensor"),
         ("q", lambda x: x.double(), TypeError, "q is torch.float64"),
         ("q", lambda x: x[0], ValueError, "q must have shape"),
-        ("q", lambda x: x[:, :3], ValueError, "multiple of k_pages' 2"),
+        ("q", lambda x: x[:, :3], ValueError, "multiple of the 2 of k_pages"),
         ("k_pages", lambda x: x.float(), TypeError, "k_pages is torch.float32"),
         ("k_pages", lambda x: x.to("meta"), TypeError, "k_pages must be dense and on cpu or cuda"),
         ("v_pages", lambda x: x[:, :3], ValueError, "v_pages .* page_size = 3"),
@@ -389,6 +389,14 @@ def test_a_failed_request_changes_nothing(device, request_, error, message):
     with pytest.raises(error, match=message):
         request_(cache, tokens(device, 3))
     assert state(cache) == before
+
+
+def test_a_cache_made_in_inference_mode_works_outside_it():
+    with torch.inference_mode():
+        cache, prompt, new = new_cache("cpu", 2), tokens("cpu", 3), tokens("cpu", 1)
+        child = cache.fork(cache.add(*prompt))
+    cache.append([child], *new)
+    assert torch.equal(contents(cache, child), torch.cat([prompt, new], 1))
 
 
 def test_a_freed_number_is_never_used_again():
