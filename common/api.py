@@ -59,7 +59,7 @@ def flash_attention(
     [B, Hq, Nq] log-sum-exp that `return_lse` adds. Both results can be differentiated, once.
     """
     if not (return_lse or is_traced(q) or needs_gradient(q, k, v)):  # the op would also write the log-sum-exp
-        return ops.attend(q, k, v, causal=causal, scale=scale, kv_start=kv_start, kv_end=kv_end)
+        return ops.attend(q, k, v, causal, scale, kv_start, kv_end)
     out, lse = ops.flash_attention(q, k, v, bool(causal), scale, kv_start, kv_end)
     return (out, lse) if return_lse else out
 
@@ -185,7 +185,7 @@ def sample(
     """
     if is_traced(logits):
         return ops.traced_draw(logits, temperature, top_k, top_p, seed, offset, out)
-    return ops.draw(logits, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, offset=offset, out=out)
+    return ops.draw(logits, out, temperature, top_k, top_p, seed, offset)
 
 
 def from_pretrained(

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from .replay import replayed
+
 NAMESPACE = "kernel_cookbook"
 _library = torch.library.Library(NAMESPACE, "DEF")
 
@@ -48,8 +50,8 @@ def custom_op(
     runs. `gradient` is (setup_context, backward), as for an autograd.Function; without it, backward raises.
     """
 
-    def decorate(run: Function) -> Function:
-        name = run.__name__
+    def decorate(function: Function) -> Function:
+        name, run = function.__name__, replayed(function)
         remember, backward = gradient or _no_gradient(name)
 
         def kernel(*arguments: object) -> Any:

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import importlib
 import sys
+import threading
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from .environment import load_cupy
-from .signature import Argument
-from .tensor_map import TensorMap
+from .signature import Argument, Place
+from .tensor_map import TensorMap, encode_map
 
 if TYPE_CHECKING:
     from .kernel import Dim3, Launch
@@ -29,13 +31,48 @@ def launch(plan: Launch, arguments: list[Argument], device_index: int) -> None:
     kernel = _raw_kernel(plan.compile().cubin, plan.variant.name, plan.card.shared_limit, device_index)
     # Torch's stream orders the kernel with torch's own work, and lets a graph capture it.
     stream = torch._C._cuda_getCurrentRawStream(device_index)
-    early = plan.early and plan.card.arch >= EARLY_LAUNCH_ARCH
-    if early or plan.cooperative:
-        config = _config(plan.grid, plan.block, plan.shared, stream, early, plan.cooperative)
-        _launch_with(config, kernel, plan, arguments)
+    if _starts_early(plan) or plan.cooperative:  # CuPy has no way to pass these, so the driver is called
+        parameters = (ctypes.c_char_p * len(arguments))(*map(_as_bytes, arguments))
+        _launch_with(_config_for(plan, stream), kernel.kernel.ptr, ctypes.addressof(parameters), plan)
     else:
         values = tuple(map(_for_cupy, arguments))
         kernel(plan.grid, plan.block, values, shared_mem=plan.shared, stream=SimpleNamespace(ptr=stream))
+
+
+class ReadyLaunch:
+    """A launch with its parameters packed once. A call gives the addresses that its Places refer to."""
+
+    def __init__(self, plan: Launch, arguments: list[bytes | Place], device_index: int) -> None:
+        with torch.cuda.device(device_index):
+            kernel = _raw_kernel(plan.compile().cubin, plan.variant.name, plan.card.shared_limit, device_index)
+        self._plan, self._device_index = plan, device_index
+        self._function = _driver().CUfunction(kernel.kernel.ptr)
+        self._stream: int | None = None
+        self._config: Any = None
+        places = [(i, *x) for i, x in enumerate(arguments) if isinstance(x, Place)]
+        self._pointers = [(i, slot, offset) for i, slot, offset, layout in places if not layout]
+        self._maps = [(i, slot, offset, layout) for i, slot, offset, layout in places if layout]
+        # The driver takes the address of each parameter. Those that are pointers live in `_words`.
+        self._words = (ctypes.c_uint64 * len(arguments))()
+        words = ctypes.addressof(self._words)
+        values = [x if isinstance(x, bytes) else words + 8 * i for i, x in enumerate(arguments)]
+        self._parameters = (ctypes.c_char_p * len(arguments))(*values)
+        self._address = ctypes.addressof(self._parameters)
+        self._lock = threading.Lock()  # another thread must not change them until the driver has its copy
+
+    def __call__(self, addresses: list[int]) -> None:
+        if self._device_index != torch._C._cuda_getDevice():
+            with torch.cuda.device(self._device_index):
+                return self(addresses)
+        stream, plan, words = torch._C._cuda_getCurrentRawStream(self._device_index), self._plan, self._words
+        with self._lock:
+            if stream != self._stream:
+                self._stream, self._config = stream, _config_for(plan, stream)
+            for i, slot, offset in self._pointers:
+                words[i] = addresses[slot] + offset
+            for i, slot, offset, layout in self._maps:
+                self._parameters[i] = encode_map(addresses[slot] + offset, layout)
+            _launch_with(self._config, self._function, self._address, plan)
 
 
 @functools.cache
@@ -65,24 +102,32 @@ def _as_bytes(argument: Argument) -> bytes:
     return (0 if argument is None else argument.data_ptr()).to_bytes(8, sys.byteorder)
 
 
-def _launch_with(config: Any, kernel: Any, plan: Launch, arguments: list[Argument]) -> None:
-    """CuPy has no way to pass a launch attribute, so its function goes to the driver directly."""
-    from cuda.bindings import driver
+@functools.cache
+def _driver() -> ModuleType:
+    return importlib.import_module("cuda.bindings.driver")
 
-    addresses = (ctypes.c_char_p * len(arguments))(*map(_as_bytes, arguments))
-    (status,) = driver.cuLaunchKernelEx(config, kernel.kernel.ptr, ctypes.addressof(addresses), 0)
-    if status == driver.CUresult.CUDA_ERROR_INVALID_CONTEXT:  # a new thread, such as autograd's, has none yet
+
+def _launch_with(config: Any, function: Any, parameters: int, plan: Launch) -> None:
+    driver = _driver()
+    (status,) = driver.cuLaunchKernelEx(config, function, parameters, 0)
+    if status and status == driver.CUresult.CUDA_ERROR_INVALID_CONTEXT:  # a new thread has none yet
         torch.cuda.set_device(torch.cuda.current_device())
-        (status,) = driver.cuLaunchKernelEx(config, kernel.kernel.ptr, ctypes.addressof(addresses), 0)
-    if status != driver.CUresult.CUDA_SUCCESS:
+        (status,) = driver.cuLaunchKernelEx(config, function, parameters, 0)
+    if status:
         raise RuntimeError(f"the driver refused to launch {plan.variant.name}: {status.name}")
+
+
+def _starts_early(plan: Launch) -> bool:
+    return plan.early and plan.card.arch >= EARLY_LAUNCH_ARCH
+
+
+def _config_for(plan: Launch, stream: int) -> Any:
+    return _config(plan.grid, plan.block, plan.shared, stream, _starts_early(plan), plan.cooperative)
 
 
 @functools.lru_cache(maxsize=1024)
 def _config(grid: Dim3, block: Dim3, shared: int, stream: int, early: bool, cooperative: bool) -> Any:
-    from cuda.bindings import driver
-
-    attributes = []
+    driver, attributes = _driver(), []
     if early:
         attributes.append(driver.CUlaunchAttribute())
         attributes[-1].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION

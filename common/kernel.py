@@ -80,8 +80,8 @@ class Kernel(Snippet):
         if 0 in launch.grid:
             return
         launch.check_dimensions()
-        if (planned := _planned.get()) is not None:
-            planned.append(launch)
+        if (instead := _instead.get()) is not None:
+            instead(launch, converted)
         elif device.type == "cuda":
             gpu.launch(launch, converted, device.index)
         else:
@@ -120,22 +120,30 @@ class Launch(NamedTuple):
         return _compile_to_fit(self.variant, self.card, self.shared)
 
 
-_planned: ContextVar[list[Launch] | None] = ContextVar("planned", default=None)
+Interceptor = Callable[[Launch, list[Argument]], None]
+_instead: ContextVar[Interceptor | None] = ContextVar("instead", default=None)
+
+
+@contextmanager
+def intercepting(instead: Interceptor) -> Iterator[None]:
+    """Inside, each launch is checked, and then handed to `instead` rather than compiled and run."""
+    token = _instead.set(instead)
+    try:
+        yield
+    finally:
+        _instead.reset(token)
 
 
 @contextmanager
 def planning() -> Iterator[list[Launch]]:
     """Inside, launches are checked and listed but neither compiled nor run."""
     launches: list[Launch] = []
-    token = _planned.set(launches)
-    try:
+    with intercepting(lambda launch, _: launches.append(launch)):
         yield launches
-    finally:
-        _planned.reset(token)
 
 
 def is_planning() -> bool:
-    return _planned.get() is not None
+    return _instead.get() is not None
 
 
 def precompile(calls: Iterable[Callable[[], object]]) -> None:

@@ -12,6 +12,7 @@ from .custom_op import custom_op
 from .inputs import check_tensors
 from .loader import load_recipe
 from .quantized_weight import QuantizedWeight
+from .replay import replayed
 from .workload import admit
 
 Pair = tuple[Tensor, Tensor]
@@ -34,10 +35,16 @@ def _with_row_values(dtype: torch.dtype | None) -> Callable[..., Pair]:
 # Attention
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+def _attend(q: Tensor, k: Tensor, v: Tensor, *mask: Any, return_lse: bool = False) -> Any:
     if _off_gpu(q):
         _admit("flash_attention", 2 * _size(k, -2), tensor_cores=_size(q, -1) <= 128, q=q, k=k, v=v)
-    return dispatch.flash_attention(q, k, v, **options)
+    causal, scale, start, end = mask
+    return dispatch.flash_attention(
+        q, k, v, causal=causal, scale=scale, kv_start=start, kv_end=end, return_lse=return_lse
+    )
+
+
+attend = replayed(_attend)
 
 
 @custom_op(
@@ -72,7 +79,7 @@ def _attention_gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -
 def flash_attention(
     q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None, start: Tensor | None, end: Tensor | None
 ) -> Pair:
-    return attend(q, k, v, causal=causal, scale=scale, kv_start=start, kv_end=end, return_lse=True)
+    return _attend(q, k, v, causal, scale, start, end, return_lse=True)
 
 
 @custom_op("(Tensor q, Tensor k_cache, Tensor v_cache, Tensor lengths, float? scale) -> Tensor", _like_first)
@@ -213,10 +220,11 @@ def rms_norm_linear(x: Tensor, gamma: Tensor, weight: Tensor, bias: Tensor | Non
 SETTINGS = ("temperature", "top_k", "top_p", "seed", "offset")
 
 
-def draw(logits: Tensor, **settings: Any) -> Tensor:
+@replayed
+def draw(logits: Tensor, out: Tensor | None, *settings: Any) -> Tensor:
     if _off_gpu(logits):
         _admit("sample", 20, tensor_cores=False, logits=logits)
-    return load_recipe("09").sample(logits, **settings)
+    return load_recipe("09").sample(logits, out=out, **dict(zip(SETTINGS, settings)))
 
 
 @custom_op(
@@ -226,8 +234,8 @@ def draw(logits: Tensor, **settings: Any) -> Tensor:
 )
 def sample(logits: Tensor, *settings: Any) -> Tensor:
     """A schema has no "number or tensor", so each setting comes as both. The tensor counts, if there is one."""
-    both = zip(SETTINGS, settings, settings[len(SETTINGS) :])
-    return draw(logits, **{name: number if tensor is None else tensor for name, number, tensor in both})
+    both = zip(settings, settings[len(SETTINGS) :])
+    return draw(logits, None, *[number if tensor is None else tensor for number, tensor in both])
 
 
 def traced_draw(

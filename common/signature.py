@@ -6,10 +6,11 @@ import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import NamedTuple
 
 import torch
 
-from .tensor_map import TensorMap
+from .tensor_map import Layout, TensorMap
 
 C_TYPES = {
     torch.float32: "float",
@@ -74,6 +75,14 @@ class MapParameter:
         if not isinstance(value, TensorMap):
             raise TypeError(f"{self.name} takes a TensorMap, not {type(value).__name__}")
         return value
+
+
+class Place(NamedTuple):
+    """Stands for a pointer in a launch that will be repeated on other tensors; with a layout, for a TensorMap."""
+
+    slot: int  # which tensor
+    offset: int  # in bytes
+    layout: Layout | None = None
 
 
 Parameter = Pointer | ByValue | MapParameter

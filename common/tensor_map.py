@@ -41,7 +41,7 @@ class TensorMap:
         self.layout = _checked_layout(tensor.shape, tensor.stride(), tensor.element_size(), box, misalignment)
 
     def encode(self) -> bytes:
-        return _encode(self.tensor.data_ptr(), self.layout)
+        return encode_map(self.tensor.data_ptr(), self.layout)
 
 
 def _outer_strides(shape: Ints, strides: Ints, element: int) -> Ints:
@@ -70,7 +70,7 @@ def _checked_layout(shape: Ints, strides: Ints, element: int, box: Ints, misalig
 
 
 @functools.lru_cache(maxsize=4096)
-def _encode(address: int, layout: Layout) -> bytes:
+def encode_map(address: int, layout: Layout) -> bytes:
     """A map holds only these numbers, so a cached one stays right whatever tensor lives at the address now."""
     from cuda.bindings import driver
 

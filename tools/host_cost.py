@@ -1,6 +1,6 @@
 """Prints, as a Markdown table, the host's time for one call of each tensor function and of torch's like of it.
 
-The inputs are so small that the GPU never holds the host back.
+The inputs are so small that the GPU never holds the host back. A first call is one that cannot be replayed yet.
 """
 
 import statistics
@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import partial
 
 import kernel_cookbook as kc
+from kernel_cookbook import replay
 
 import torch
 import torch.nn.functional as F
@@ -36,9 +37,14 @@ def pairs(device: str) -> dict[str, tuple[Call, Call | None]]:
     q, one_query = randn(2, 4, 64), randn(2, 4, 1, 64)
     lengths, table = torch.tensor([9, 16], device=device), torch.tensor([[0], [1]], device=device)
     x_q, w_q, packed = kc.quantize_int8(x), kc.quantize_int8(w), kc.quantize_weight(w, bits=4)
-    row, sdpa = x[:1], F.scaled_dot_product_attention
+    row, many_rows, sdpa = x[:1], randn(1024, 256), F.scaled_dot_product_attention
+    trained = qkv.clone().requires_grad_()
     return {
         "flash_attention": (partial(kc.flash_attention, qkv, qkv, qkv), partial(sdpa, qkv, qkv, qkv)),
+        "flash_attention (saving for backward)": (
+            partial(kc.flash_attention, trained, qkv, qkv),
+            partial(sdpa, trained, qkv, qkv),
+        ),
         "decode_attention": (
             partial(kc.decode_attention, q, qkv, qkv, lengths),
             partial(sdpa, one_query, qkv, qkv),
@@ -46,22 +52,23 @@ def pairs(device: str) -> dict[str, tuple[Call, Call | None]]:
         "paged_attention": (partial(kc.paged_attention, q, pages, pages, table, lengths), None),
         "matmul": (partial(kc.matmul, x, w), partial(torch.matmul, x, w)),
         "linear": (partial(kc.linear, x, w, gamma), partial(F.linear, x, w, gamma)),
+        "linear (by TMA on Hopper)": (partial(kc.linear, many_rows, w), partial(F.linear, many_rows, w)),
         "softmax": (partial(kc.softmax, x), partial(torch.softmax, x, -1)),
         "layer_norm": (partial(kc.layer_norm, x, gamma, gamma), partial(F.layer_norm, x, (256,), gamma, gamma)),
         "rms_norm": (partial(kc.rms_norm, x, gamma), partial(F.rms_norm, x, (256,), gamma)),
         "layer_norm_linear": (
-            partial(kc.layer_norm_linear, x, gamma, gamma, w),
-            lambda: F.linear(F.layer_norm(x, (256,), gamma, gamma), w),
+            partial(kc.layer_norm_linear, many_rows, gamma, gamma, w),
+            lambda: F.linear(F.layer_norm(many_rows, (256,), gamma, gamma), w),
         ),
         "rms_norm_linear": (
-            partial(kc.rms_norm_linear, x, gamma, w),
-            lambda: F.linear(F.rms_norm(x, (256,), gamma), w),
+            partial(kc.rms_norm_linear, many_rows, gamma, w),
+            lambda: F.linear(F.rms_norm(many_rows, (256,), gamma), w),
         ),
         "quantize_int8": (partial(kc.quantize_int8, x), None),
         "quantize_fp8": (partial(kc.quantize_fp8, x), None),
         "scaled_linear": (partial(kc.scaled_linear, *x_q, *w_q), partial(torch._int_mm, x_q[0], w_q[0].T)),
         "quantized_linear": (partial(kc.quantized_linear, row, packed), partial(F.linear, row, w)),
-        "sample": (partial(kc.sample, x, seed=0), lambda: torch.multinomial(x.softmax(-1), 1)),
+        "sample": (partial(kc.sample, x), lambda: torch.multinomial(x.softmax(-1), 1)),
     }
 
 
@@ -77,14 +84,19 @@ def microseconds(call: Call) -> float:
     return statistics.median(times)
 
 
+def as_first(call: Call) -> object:
+    replay.forget()
+    return call()
+
+
 def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("host_cost.py times launches on a GPU, and torch finds none")
     print(f"Host microseconds a call: {torch.cuda.get_device_name()}, torch {torch.__version__}\n")
-    print("| Function | Ours | torch |\n|---|---:|---:|")
+    print("| Function | Ours | torch | Ours, first call |\n|---|---:|---:|---:|")
     for name, (ours, theirs) in pairs("cuda").items():
-        beside = f"{microseconds(theirs):.1f}" if theirs else ""
-        print(f"| `{name}` | {microseconds(ours):.1f} | {beside} |", flush=True)
+        cells = [f"{microseconds(call):.0f}" if call else "" for call in (ours, theirs, partial(as_first, ours))]
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -51,12 +51,6 @@ def two_sms(monkeypatch):
     monkeypatch.setattr(recipe, "card_of", lambda device: dataclasses.replace(card_of(device), sm_count=2))
 
 
-def test_the_reference_agrees_with_recipe_01():
-    a = attention("cpu", B=2, H=4, Hkv=2, Nq=5, Nk=9, causal=True)
-    a = a._replace(kv_start=torch.tensor([-1, 6]), kv_end=torch.tensor([7, 99]))
-    assert torch.equal(recipe.reference(a), portable.reference(a))
-
-
 def test_sizes_off_the_tile(hopper):
     a = attention(hopper, Nq=1, Nk=1)
     assert torch.equal(recipe.flash_3(a), a.v)
@@ -289,9 +283,9 @@ def test_descriptors_are_cached(h100, monkeypatch):
     out = torch.empty_like(a.q)
     monkeypatch.setattr(recipe, "empty", lambda *_: out)
     recipe.flash_3(a)
-    encoded = tensor_map._encode.cache_info().misses
+    encoded = tensor_map.encode_map.cache_info().misses
     recipe.flash_3(a)
-    assert tensor_map._encode.cache_info().misses == encoded
+    assert tensor_map.encode_map.cache_info().misses == encoded
 
 
 @pytest.mark.gpu

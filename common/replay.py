@@ -1,0 +1,119 @@
+"""Makes a repeated call cheap for the host.
+
+Checking arguments, choosing a rung and packing its parameters takes Python far longer than the launch itself.
+Yet all of that follows from the arguments' shapes, strides, dtypes, alignment and plain numbers. So when a call
+comes with those a second time, it is rehearsed, and from then on only allocates and launches.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from .gpu import ReadyLaunch
+from .inputs import VECTOR_BYTES, ceil_div
+from .kernel import is_planning
+from .memory import is_guarded
+from .rehearsal import Script, rehearse
+from .signature import Place
+
+MAX_KINDS = 4096  # of call
+WORKSPACE_ALIGNMENT = 512  # as torch's allocator gives
+PLAIN_TYPES = frozenset([type(None), bool, int, float, torch.dtype])
+
+_SEEN_ONCE, _NO_SCRIPT = object(), object()
+_known: dict[tuple[object, ...], Any] = {}  # for each kind of call, its Replay or one of those two
+forget = _known.clear
+
+
+class Replay:
+    """A Script, made ready for one GPU."""
+
+    def __init__(self, script: Script, device: torch.device) -> None:
+        self._device = device
+        returned = script.results if isinstance(script.results, tuple) else (script.results,)
+        # An allocation costs half a launch, so the buffers that only kernels touch share one workspace.
+        own = [slot for slot, buffer in script.buffers.items() if slot in returned or buffer.fill]
+        self._buffers = [tuple(script.buffers[slot]) for slot in own]
+        first = min(script.buffers, default=0)
+        moved = {slot: Place(first + i, 0) for i, slot in enumerate(own)}
+        workspace = 0
+        for slot in sorted(script.buffers.keys() - own):
+            moved[slot] = Place(first + len(own), workspace)
+            size = math.prod(script.buffers[slot].shape) * script.buffers[slot].dtype.itemsize
+            workspace += ceil_div(max(size, 1), WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
+        if workspace:
+            self._buffers.append(((workspace,), torch.uint8, None))
+
+        def move(place: Place) -> Place:
+            slot, offset, _ = moved.get(place.slot, Place(place.slot, 0))
+            return Place(slot, offset + place.offset, place.layout)
+
+        self._launches = [
+            ReadyLaunch(launch, [move(x) if isinstance(x, Place) else x for x in arguments], device.index)
+            for launch, arguments in script.launches
+        ]
+        slots = [move(Place(slot, 0)).slot for slot in returned]
+        self._results: Callable[[list[Tensor]], Any] = operator.itemgetter(*slots)
+
+    def __call__(self, tensors: list[Tensor], addresses: list[int]) -> Any:
+        """Takes the tensor arguments and their addresses, and adds its buffers to both lists."""
+        for shape, dtype, fill in self._buffers:
+            buffer = torch.empty(shape, dtype=dtype, device=self._device)
+            tensors.append(fill(buffer) if fill else buffer)
+            addresses.append(buffer.data_ptr())
+        for launch in self._launches:
+            launch(addresses)
+        return self._results(tensors)
+
+
+def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorates a function of positional arguments that returns a tensor, or a tuple of two or more."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        described = _describe(function, arguments)
+        if described is None or is_planning() or is_guarded():
+            return function(*arguments)
+        kind, tensors, addresses = described
+        replay = _known.get(kind)
+        if replay is None:  # many kinds of call never come again, and a rehearsal would be wasted on them
+            results = function(*arguments)
+            if len(_known) >= MAX_KINDS:
+                forget()
+            _known[kind] = _SEEN_ONCE
+            return results
+        if replay is _SEEN_ONCE:
+            script = rehearse(function, arguments)
+            replay = _known[kind] = Replay(script, tensors[0].device) if script else _NO_SCRIPT
+        return function(*arguments) if replay is _NO_SCRIPT else replay(tensors, addresses)
+
+    return call
+
+
+def _describe(
+    function: object, arguments: Sequence[Any]
+) -> tuple[tuple[object, ...], list[Tensor], list[int]] | None:
+    """The kind of call, its tensors and their addresses. None unless all are dense GPU tensors or plain values."""
+    kind = [function]
+    tensors, addresses = [], []
+    for x in arguments:
+        cls = type(x)
+        if cls in PLAIN_TYPES:
+            kind += cls, x  # 1, 1.0 and True are equal, but are not all accepted
+        elif (cls is Tensor or cls is Parameter) and x.get_device() >= 0:
+            try:
+                address = x.data_ptr()
+                kind += x.shape, x.stride(), x.dtype, x.device, address % VECTOR_BYTES
+            except RuntimeError:  # sparse or nested: the function will say so
+                return None
+            tensors.append(x)
+            addresses.append(address)
+        else:
+            return None
+    return tuple(kind), tensors, addresses
