@@ -33,25 +33,13 @@ Try       1. In `safe`, use 0.0f for m. The ladder still passes, and the overflo
 """
 
 import math
-from collections.abc import Callable, Iterator
-from functools import cache, partial
+from collections.abc import Iterator
+from functools import partial
 
-from kernel_cookbook.bench import (
-    Case,
-    Finding,
-    Ladder,
-    Mismatch,
-    Peer,
-    Recipe,
-    Rung,
-    Session,
-    Study,
-    Unsupported,
-    Work,
-    close_to,
-    compare,
-    main,
-)
+from kernel_cookbook.bench import Case, Ladder, Recipe, Rung, Session, Study, Unsupported, Work, main
+from kernel_cookbook.bench.peers import eager_and_compiled
+from kernel_cookbook.bench.results import Finding
+from kernel_cookbook.bench.verify import Mismatch, close_to, compare
 from kernel_cookbook.cards import card_of
 from kernel_cookbook.inputs import VECTOR_BYTES, ceil_div, check_floats, dense
 from kernel_cookbook.kernel import Kernel, Snippet
@@ -61,7 +49,8 @@ import torch
 from torch import Tensor
 
 MAX_WIDTH = 2**30
-THREADS = 256
+MAX_THREADS = 1024  # that CUDA allows a block
+THREADS = 256  # in a block of rungs 1, 2, 3 and 6
 
 # ---- Reference: the formula in float64 ----------------------------------------------------------------------
 
@@ -72,10 +61,17 @@ def reference(x: Tensor) -> Tensor:
 
 
 # ---- Rung 1: unsafe -----------------------------------------------------------------------------------------
-# The formula as written. As in every rung, x is [rows, width], contiguous, and starts on a 16-byte boundary. A
-# block takes a row, each thread sums every 256th element, and a tree in shared memory adds up the 256 sums.
+# The formula as written. As in every rung, x is [rows, width], contiguous, and starts on a 16-byte boundary.
+# Block b takes row b, and its thread t takes elements t, t + THREADS, ... So at any moment neighbouring threads
+# read neighbouring addresses, which the memory serves in one go. A tree then adds up the threads' sums:
+#
+#      thread      0      1      2      3      4   5   6   7
+#      left = 4    0+4    1+5    2+6    3+7                       At each level the upper half is added to the
+#      left = 2    0+2    1+3                                     lower half. The tree lies in shared memory,
+#      left = 1    0+1                                            which all threads of a block can see.
 
 TREE = Snippet(r"""
+// Combines one value from each thread of the block, and gives the result to all of them.
 template <class Combine>
 __device__ float tree_reduce(float mine, Combine combine) {
     __shared__ float tree[THREADS];
@@ -95,6 +91,7 @@ __device__ float tree_reduce(float mine, Combine combine) {
 
 UNSAFE = Kernel(
     r"""
+// T is the type of x. Whatever it is, the arithmetic is in float.
 extern "C" __global__ void unsafe(const T* x, T* y, int width) {
     x += i64(blockIdx.x) * width;
     y += i64(blockIdx.x) * width;
@@ -113,7 +110,7 @@ extern "C" __global__ void unsafe(const T* x, T* y, int width) {
 
 
 def block_a_row(kernel: Kernel, x: Tensor) -> Tensor:
-    """Launches rung 1, 2 or 3."""
+    """Launches rung 1, 2 or 3: `rows` blocks of THREADS threads. Each keyword becomes a #define."""
     rows, width = x.shape
     y = empty(x.shape, x.dtype, x.device)
     kernel(rows, THREADS, (x, y, width), T=x.dtype, THREADS=THREADS)
@@ -148,16 +145,18 @@ extern "C" __global__ void safe(const T* x, T* y, int width) {
 )
 
 # ---- Rung 3: online -----------------------------------------------------------------------------------------
-# One loop finds both m and d. The trees go too, with their ten barriers each: within a warp, shuffles pass values
-# from register to register (common/cuda/reduce.cuh draws them). Only each warp's result uses shared memory.
+# One loop finds both m and d, as in the Idea above. The trees go too, with their ten barriers each. The 32 threads
+# of a warp can read each other's registers, by shuffles, so only each warp's result needs shared memory: that is
+# how block_max and block_sum work, and common/cuda/reduce.cuh draws it.
 
 NORMALIZER = Snippet(r"""
-// Subtract first: x * LOG2_E - m * LOG2_E would save an instruction, and lose the difference of large values.
+// exp(x - m), by the hardware's 2^x. Subtract first: x * LOG2_E - m * LOG2_E would save an instruction, but lose
+// the difference of large values.
 __device__ float exp_below(float x, float m) {
     return fast_exp2((x - m) * LOG2_E);
 }
 
-// Until a finite value comes m is -inf, and -inf - -inf would be NaN.
+// What to subtract before exp. Until a finite value comes m is -inf, and -inf - -inf would be NaN.
 __device__ float shift_for(float m) {
     return m == -INFINITY ? 0.0f : m;
 }
@@ -167,6 +166,7 @@ struct Normalizer {
     float m = -INFINITY;
     float d = 0.0f;
 
+    // Makes d relative to a maximum that is at least as large.
     __device__ void raise_to(float m_new) {
         d *= exp_below(m, shift_for(m_new));
         m = m_new;
@@ -177,7 +177,7 @@ struct Normalizer {
         d += exp_below(x, shift_for(m));
     }
 
-    // Afterwards every thread holds the pair of the whole block.
+    // Sums that are relative to the same maximum simply add. Afterwards every thread holds the block's pair.
     __device__ void merge_block() {
         raise_to(block_max(m));
         d = block_sum(d);
@@ -219,22 +219,24 @@ extern "C" __global__ void online(const T* x, T* y, int width) {
 
 ROW = Snippet(
     r"""
-constexpr int SIZE = Vec<T>::SIZE;
+constexpr int SIZE = Vec<T>::SIZE;  // elements in a vector
 
+// One row of x and of y, as one of the threads that share it sees it.
 struct Row {
-    const T* x;   // the start of the body
+    const T* x;     // the start of the body
     T* y;
-    int vectors;  // in the body
-    bool has_edge;
-    int edge;     // this thread's element, counted from the start of the body
+    int vectors;    // in the body
+    bool has_edge;  // whether an element of the edges falls to this thread
+    int edge;       // which one, counted from the start of the body: negative in the left edge
 
     __device__ Row(const T* all_x, T* all_y, i64 row, int width, int thread) {
-        int before = min(int(-row * width & (SIZE - 1)), width);
-        x = all_x + row * width + before;
-        y = all_y + row * width + before;
-        vectors = (width - before) / SIZE;
+        int to_boundary = -row * width & (SIZE - 1);  // from the row's start up to a multiple of SIZE
+        int left_edge = min(to_boundary, width);
+        x = all_x + row * width + left_edge;
+        y = all_y + row * width + left_edge;
+        vectors = (width - left_edge) / SIZE;
         has_edge = thread < width - vectors * SIZE;
-        edge = thread - before + (thread < before ? 0 : vectors * SIZE);
+        edge = thread - left_edge + (thread < left_edge ? 0 : vectors * SIZE);
     }
 
     // Outside the row everything is -inf, which adds nothing to m or d.
@@ -268,6 +270,22 @@ struct Row {
 
 LOOPS = Snippet(
     r"""
+// As Normalizer::add, but m moves once a vector, not once an element.
+__device__ void add_vector(Normalizer& normalizer, Vec<T> x) {
+    float m = normalizer.m;
+#pragma unroll
+    for (int i = 0; i < SIZE; i++) {
+        m = max(m, x[i]);
+    }
+    normalizer.raise_to(m);
+    float sum = 0.0f;
+#pragma unroll
+    for (int i = 0; i < SIZE; i++) {
+        sum += exp_below(x[i], shift_for(m));
+    }
+    normalizer.d += sum;
+}
+
 // The two loops, shared by `threads` threads. The first `kept` vectors wait in `cache` in between. A thread reads
 // back only what it wrote itself, so they need no barrier.
 __device__ Normalizer first_loop(const Row& row, int thread, int threads, T* cache, int kept) {
@@ -276,26 +294,16 @@ __device__ Normalizer first_loop(const Row& row, int thread, int threads, T* cac
     for (int first = thread; first < row.vectors; first += VECTORS * threads) {
         Vec<T> x[VECTORS];
 #pragma unroll
-        for (int n = 0; n < VECTORS; n++) {
+        for (int n = 0; n < VECTORS; n++) {  // a load does not wait: only the first use of its value does
             x[n] = row.load(first + n * threads);
         }
 #pragma unroll
         for (int n = 0; n < VECTORS; n++) {
-            if (first + n * threads < kept) {
-                x[n].store(cache + (first + n * threads) * SIZE);
+            int v = first + n * threads;
+            if (v < kept) {
+                x[n].store(cache + v * SIZE);
             }
-            float m = normalizer.m;
-#pragma unroll
-            for (int i = 0; i < SIZE; i++) {
-                m = max(m, x[n][i]);
-            }
-            normalizer.raise_to(m);  // once a vector, not once an element
-            float sum = 0.0f;
-#pragma unroll
-            for (int i = 0; i < SIZE; i++) {
-                sum += exp_below(x[n][i], shift_for(m));
-            }
-            normalizer.d += sum;
+            add_vector(normalizer, x[n]);
         }
     }
     normalizer.add(edge);
@@ -307,7 +315,8 @@ __device__ void second_loop(const Row& row, int thread, int threads, const T* ca
                             Normalizer normalizer) {
     float edge = row.load_edge();
     int step = VECTORS * threads;
-    for (int first = (ceil_div(row.vectors, step) - 1) * step + thread; first >= 0; first -= step) {
+    int last_step = (ceil_div(row.vectors, step) - 1) * step;
+    for (int first = last_step + thread; first >= 0; first -= step) {
         Vec<T> x[VECTORS];
 #pragma unroll
         for (int n = 0; n < VECTORS; n++) {
@@ -333,7 +342,7 @@ __device__ void second_loop(const Row& row, int thread, int threads, const T* ca
 IN_SHARED = Kernel(
     r"""
 extern "C" __global__ void __launch_bounds__(1024) in_shared(const T* x, T* y, int width, int kept) {
-    extern __shared__ __align__(16) T cache[];
+    extern __shared__ __align__(16) T cache[];  // its size is given at the launch
     Row row(x, y, blockIdx.x, width, threadIdx.x);
     Normalizer normalizer = first_loop(row, threadIdx.x, blockDim.x, cache, kept);
     normalizer.merge_block();
@@ -351,10 +360,17 @@ def vectors_in_row(x: Tensor) -> int:
     return x.shape[1] * x.element_size() // VECTOR_BYTES
 
 
+def threads_to_hold(x: Tensor) -> int:
+    """How many threads hold the body of a row, at VECTORS each."""
+    return ceil_div(vectors_in_row(x), VECTORS)
+
+
 def in_shared(x: Tensor) -> Tensor:
     rows, width = x.shape
-    kept = min(vectors_in_row(x), (card_of(x.device).shared_limit - RESERVED_BYTES) // VECTOR_BYTES)
-    threads = min(1024, 32 * max(1, ceil_div(vectors_in_row(x), 32 * VECTORS)))
+    room = (card_of(x.device).shared_limit - RESERVED_BYTES) // VECTOR_BYTES
+    kept = min(vectors_in_row(x), room)
+    warps = max(1, ceil_div(threads_to_hold(x), 32))
+    threads = min(32 * warps, MAX_THREADS)
     y = empty(x.shape, x.dtype, x.device)
     IN_SHARED(rows, threads, (x, y, width, kept), shared=kept * VECTOR_BYTES, T=x.dtype, VECTORS=VECTORS)
     return y
@@ -362,17 +378,27 @@ def in_shared(x: Tensor) -> Tensor:
 
 # ---- Rung 5: the row in registers ---------------------------------------------------------------------------
 # Rung 4 takes exp of every element twice, and gives even a short row a block. A row of moderate width fits in the
-# registers. All its loads then start at once, and as passes over registers are free, rung 2's three are the best:
-# exp is taken once and kept. A short row gets a warp or part of one, and needs no shared memory or barrier at all.
+# registers. All its loads then start at once, and as passes over registers cost no traffic, rung 2's three are the
+# best: exp is taken once and kept. A short row gets LANES threads of a warp, and needs no shared memory or barrier.
 
 IN_REGISTERS = Kernel(
     r"""
-// LANES threads take a row, or the whole block does if LANES is 0.
+constexpr bool BLOCK_A_ROW = LANES == 0;
+
+__device__ float row_max(float m) {
+    return BLOCK_A_ROW ? block_max(m) : warp_max<LANES>(m);
+}
+
+__device__ float row_sum(float d) {
+    return BLOCK_A_ROW ? block_sum(d) : warp_sum<LANES>(d);
+}
+
+// Registers have no addresses. An array stays in them only if every index is a constant: hence the unrolling.
 extern "C" __global__ void __launch_bounds__(1024) in_registers(const T* x, T* y, i64 rows, int width) {
-    int threads = LANES ? LANES : blockDim.x;
-    int thread = LANES ? threadIdx.x % threads : threadIdx.x;
-    i64 index = LANES ? global_thread_id() / threads : blockIdx.x;
-    Row row(x, y, index, index < rows ? width : 0, thread);  // spare lanes stay, for the shuffles
+    int threads = BLOCK_A_ROW ? blockDim.x : LANES;
+    int thread = BLOCK_A_ROW ? threadIdx.x : threadIdx.x % threads;
+    i64 index = BLOCK_A_ROW ? blockIdx.x : global_thread_id() / threads;
+    Row row(x, y, index, index < rows ? width : 0, thread);  // spare lanes get an empty row: shuffles need them
 
     Vec<T> loaded[VECTORS];
 #pragma unroll
@@ -383,19 +409,25 @@ extern "C" __global__ void __launch_bounds__(1024) in_registers(const T* x, T* y
 
     float m = edge;
 #pragma unroll
-    for (int i = 0; i < VECTORS * SIZE; i++) {
-        m = max(m, loaded[i / SIZE][i % SIZE]);
+    for (int n = 0; n < VECTORS; n++) {
+#pragma unroll
+        for (int i = 0; i < SIZE; i++) {
+            m = max(m, loaded[n][i]);
+        }
     }
-    m = LANES ? warp_max<LANES>(m) : block_max(m);
+    m = row_max(m);
 
     float e[VECTORS][SIZE];
     float d = exp_below(edge, m);
 #pragma unroll
-    for (int i = 0; i < VECTORS * SIZE; i++) {
-        e[i / SIZE][i % SIZE] = exp_below(loaded[i / SIZE][i % SIZE], m);
-        d += e[i / SIZE][i % SIZE];
+    for (int n = 0; n < VECTORS; n++) {
+#pragma unroll
+        for (int i = 0; i < SIZE; i++) {
+            e[n][i] = exp_below(loaded[n][i], m);
+            d += e[n][i];
+        }
     }
-    float inverse = 1.0f / (LANES ? warp_sum<LANES>(d) : block_sum(d));
+    float inverse = 1.0f / row_sum(d);
 
 #pragma unroll
     for (int n = 0; n < VECTORS; n++) {
@@ -414,26 +446,30 @@ extern "C" __global__ void __launch_bounds__(1024) in_registers(const T* x, T* y
 
 def in_registers(x: Tensor) -> Tensor:
     rows, width = x.shape
-    needed = ceil_div(vectors_in_row(x), VECTORS)
-    if needed > 1024:
+    needed = threads_to_hold(x)
+    if needed > MAX_THREADS:
         raise Unsupported("the row does not fit in a block's registers")
     if width * x.element_size() % VECTOR_BYTES:
         needed = max(needed, 16)  # the edges have up to 14 elements
-    lanes = next((lanes for lanes in (4, 16, 32) if needed <= lanes), 0)
-    blocks, threads = (ceil_div(rows * lanes, 128), 128) if lanes else (rows, 32 * ceil_div(needed, 32))
+    if needed <= 32:
+        lanes = min(count for count in (4, 16, 32) if count >= needed)
+        blocks, threads = ceil_div(rows * lanes, 128), 128
+    else:
+        lanes = 0
+        blocks, threads = rows, 32 * ceil_div(needed, 32)
     y = empty(x.shape, x.dtype, x.device)
     IN_REGISTERS(blocks, threads, (x, y, rows, width), T=x.dtype, VECTORS=VECTORS, LANES=lanes)
     return y
 
 
 # ---- Rung 6: several blocks a row ---------------------------------------------------------------------------
-# With a block a row, a few wide rows leave most SMs idle. Give each row many blocks. They cannot wait for each
-# other, so the two loops become two kernels: one leaves a pair (m, d) for each block, and in the next every block
-# merges the pairs of its row. The row is read twice again, but a few rows stay in the L2 cache.
+# A block runs on one SM, so a few wide rows leave most SMs idle. Give each row many blocks. They cannot wait for
+# each other, so the two loops become two kernels: one leaves a pair (m, d) for each block, and in the next every
+# block merges the pairs of its row. The row is read twice again, but a few rows stay in the L2 cache.
 
 PAIRS = Kernel(
     r"""
-// The grid is (rows, blocks a row).
+// The grid is (rows, blocks a row). The threads of all a row's blocks share the loop, and keep nothing.
 extern "C" __global__ void pairs(const T* x, T* y, float* m, float* d, int width) {
     int thread = blockIdx.y * blockDim.x + threadIdx.x;
     Row row(x, y, blockIdx.x, width, thread);
@@ -471,7 +507,8 @@ BLOCKS_TO_FILL_AN_SM = 4
 def split(x: Tensor) -> Tensor:
     rows, width = x.shape
     to_fill_the_gpu = ceil_div(card_of(x.device).sm_count * BLOCKS_TO_FILL_AN_SM, max(rows, 1))
-    blocks = max(1, min(to_fill_the_gpu, ceil_div(vectors_in_row(x), THREADS * VECTORS), THREADS))
+    to_hold_the_row = ceil_div(threads_to_hold(x), THREADS)
+    blocks = max(1, min(to_fill_the_gpu, to_hold_the_row, THREADS))
     m, d = empty((2, rows, blocks), torch.float32, x.device)
     y = empty(x.shape, x.dtype, x.device)
     for kernel in (PAIRS, NORMALIZE):
@@ -491,7 +528,7 @@ def softmax(x: Tensor) -> Tensor:
     if x.numel() == 0:
         return empty(x.shape, x.dtype, x.device)
     rows = dense(x).view(-1, width)
-    if vectors_in_row(rows) <= 1024 * VECTORS:
+    if threads_to_hold(rows) <= MAX_THREADS:
         return in_registers(rows).view(x.shape)
     fills_half_the_gpu = 2 * len(rows) > card_of(x.device).sm_count
     return (in_shared(rows) if fills_half_the_gpu else split(rows)).view(x.shape)
@@ -529,17 +566,6 @@ def inputs(dtype: torch.dtype, device: torch.device, rows: int, width: int, mask
     return (x,)
 
 
-def torch_softmax(x: Tensor) -> Tensor:
-    return x.softmax(-1)
-
-
-@cache
-def compiled_for(shape: torch.Size, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    """After eight shapes of one function, torch.compile would quietly run it eagerly: so start afresh for each."""
-    torch.compiler.reset()
-    return torch.compile(torch_softmax, dynamic=False, fullgraph=True)
-
-
 LADDER = Ladder(
     name="softmax",
     inputs=inputs,
@@ -553,10 +579,7 @@ LADDER = Ladder(
         Rung("registers", "one exp; a warp for a short row", in_registers),
         Rung("split", "many blocks, for few wide rows", split),
     ],
-    peers=[
-        Peer("torch", lambda x: partial(torch_softmax, x)),
-        Peer("torch.compile", lambda x: partial(compiled_for(x.shape, x.dtype), x), compiled=True),
-    ],
+    peers=eager_and_compiled(lambda x: x.softmax(-1)),
     checks=[
         Case(torch.float32, rows=5, width=3),
         Case(torch.float16, rows=9, width=1001),
