@@ -54,9 +54,9 @@ from kernel_cookbook.inputs import ceil_div
 from kernel_cookbook.kernel import Kernel, Snippet
 from kernel_cookbook.loader import load_recipe
 from kernel_cookbook.memory import empty
-from kernel_cookbook.models import PRECISIONS, Model, Sampling, gpt2, loading
+from kernel_cookbook.models import PRECISIONS, Model, gpt2, loading
 from kernel_cookbook.models.checkpoint import Checkpoint
-from kernel_cookbook.models.graphs import Graphs
+from kernel_cookbook.models.sequence import SequenceEngine
 from kernel_cookbook.models.studies import ModelRecipe
 from kernel_cookbook.quantized_weight import QuantizedWeight
 
@@ -762,52 +762,22 @@ def overlapped(model: Packed) -> "Engine":
 # ---- The engine: one sequence's state, and the step -------------------------------------------------------
 
 
-class Engine:
-    """What the generation loop drives: see `Engine` in common/models/generation.py. The ids must be in range."""
+class Engine(SequenceEngine):
+    """What the generation loop drives. Its base class holds the ids, position and seed, and records the graphs."""
 
     def __init__(self, model: Packed, apply: Apply = fused, graphs: bool = False, early: bool = False) -> None:
         config, device = model.config, model.tokens.device
-        self.model, self.device = model, device
-        self._apply, self.attend, self._early = apply, attend, early
-        self.vocabulary, self.context = config.vocabulary, config.context
-        self._graphs = graphs
-        self._run = Graphs(device).run if graphs else lambda name, work: work()
-        self._sampling = Sampling()
-
+        super().__init__(device, config.vocabulary, config.context, graphs)
+        self.model, self._apply, self.attend, self._early = model, apply, attend, early
+        self.longest_prefill_graph = config.context  # kernels this small always wait for Python
         cache_shape = (config.layers, 2, config.heads, config.context, config.head_size)
         self.cache = empty(cache_shape, model.tokens.dtype, device)
-        self.ids = empty((config.context,), torch.int64, device).zero_()
-        self.step_logits = empty((1, config.vocabulary), torch.float32, device)
         self._x = empty((1, config.width), torch.float32, device)  # the embedding of ids[position]
-        self._token, self._position, self._seed = (empty((1,), torch.int64, device).zero_() for _ in range(3))
-
         self.multiply_adds_a_token = config.parameters
         self.bytes_a_token = sum(layer.weight.nbytes for layer in (*chain(*model.blocks), model.head))
 
-    def start(self, ids: Sequence[int], sampling: Sampling) -> None:
-        """Prefill takes all but the last id. The first step takes that, so prefill needs no head."""
-        self._sampling = sampling
-        self._seed.fill_(sampling.seed)
-        self.ids[: len(ids)] = torch.tensor(ids, device="cpu")
-        if n := len(ids) - 1:
-            if self._graphs:
-                # A graph has one size, so round up. The extra tokens are stale ids, which the causal mask hides
-                # from the prompt, and whose cache slots the steps overwrite before reading them.
-                n = min(power_of_two_from(max(n, 16)), self.context)
-            self._run(("prefill", n), partial(self._prefill, n))
-        self.place(ids[-1], len(ids) - 1)
-
-    def place(self, token: int, position: int) -> None:
-        self._token.fill_(token)
-        self._position.fill_(position - 1)
-        self._advance()
-
-    def step(self) -> None:
-        self._run(("step", self._sampling.temperature, self._sampling.top_k, self._sampling.top_p), self._step)
-
     def logits(self, ids: Sequence[int]) -> Tensor:
-        self.ids[: len(ids)] = torch.tensor(ids, device="cpu")
-        x, head = self._prefill(len(ids)), self.model.head
+        x, head = self.prefill(self.load(ids)), self.model.head
         out = empty((len(ids), self.vocabulary), torch.float32, self.device)
         if self.model.head_mean:  # start each row from the term that pack_head took out
             mean = empty((len(ids), 1), torch.float32, self.device)
@@ -817,7 +787,7 @@ class Engine:
         batched(head, x, out)
         return out
 
-    def _prefill(self, n: int) -> Tensor:
+    def prefill(self, n: int) -> Tensor:
         model, config, T = self.model, self.model.config, self.cache.dtype
         x = empty((n, config.width), torch.float32, self.device)
         q, hidden = (empty((n, size), T, self.device) for size in (config.width, config.hidden))
@@ -830,26 +800,25 @@ class Engine:
             batched(block.down, hidden, x)
         return x
 
-    def _step(self) -> None:
+    def step(self) -> None:
+        self.queue_step(self.launch_step)
+
+    def launch_step(self) -> None:
         config, x, apply = self.model.config, self._x, partial(self._apply, early=self._early)
         q, hidden = (empty((1, size), torch.float32, self.device) for size in (config.width, config.hidden))
         for i, block in enumerate(self.model.blocks):
-            slot = Slot(self.cache[i], self._position)
+            slot = Slot(self.cache[i], self.position)
             apply(block.qkv, x, q, slot, early=self._early and i > 0)
             apply(block.projection, self.attend(q, slot, config.attention_scale(i), self._early), x)
             apply(block.up, x, hidden)
             apply(block.down, hidden, x)
         apply(self.model.head, x, self.step_logits)
         self.draw()
-        self._advance()
+        self.advance()
 
-    def draw(self) -> None:
-        settings = {**self._sampling._asdict(), "seed": self._seed}
-        load_recipe("09").sample(self.step_logits, **settings, offset=self._position, out=self._token)
-
-    def _advance(self) -> None:
+    def advance(self) -> None:
         model, width = self.model, self.model.config.width
-        state = (self._token, self._position, self.ids)
+        state = (self.token, self.position, self.ids)
         arguments = (*state, model.tokens, model.positions, self._x, width, self.context)
         ADVANCE(1, min(32 * ceil_div(width, 32), 1024), arguments, T=model.tokens.dtype)
 

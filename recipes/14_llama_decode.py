@@ -740,12 +740,16 @@ def attend_batched(qkv: Tensor, slot: Slot) -> Tensor:
     return dispatch.flash_attention(q, k, v, causal=True).transpose(1, 2).reshape(n, -1)
 
 
+Apply = Callable[..., None]  # `matvec` or `batched`
+Attend = Callable[[Tensor, Slot], Tensor]  # `attend` or `attend_batched`
+
+
 def transform(
     model: Packed,
     x: Tensor,
     slots: Sequence[Slot],
     attention: Callable[[int, Tensor], Tensor],
-    apply: Callable[..., None] = batched,
+    apply: Apply = batched,
 ) -> None:
     """All the blocks, in place on the residual stream x. attention(block's number, qkv) gives [n, heads * d]."""
     config, T = model.config, model.tokens.dtype
@@ -790,7 +794,7 @@ class Engine(SequenceEngine):
         config, device = model.config, model.tokens.device
         if early and card_of(device).arch < EARLY_LAUNCH_ARCH:
             raise Unsupported("programmatic dependent launch needs compute capability 9.0")
-        super().__init__(device, config.vocabulary, config.context, graphs)
+        super().__init__(device, config.vocabulary, config.context, graphs and device.type == "cuda")
         self.model, self._split, self._early = model, split, early
         cache_shape = (config.layers, 2, config.kv_heads, config.context, config.head_size)
         self.cache = empty(cache_shape, model.tokens.dtype, device)
@@ -798,25 +802,32 @@ class Engine(SequenceEngine):
         self.multiply_adds_a_token = config.parameters
         self.bytes_a_token = sum(layer.weight.nbytes for block in [*model.blocks, [model.head]] for layer in block)
 
-    def prefill(self, n: int) -> Tensor:
-        x = embed(self.model, self.ids[:n])
-        slots = [Slot(self.model, self._all_positions, cache) for cache in self.cache]
-        transform(self.model, x, slots, lambda i, qkv: attend_batched(qkv, slots[i]))
+    def blocks(self, ids: Tensor, positions: Tensor, attend: Attend, apply: Apply) -> Tensor:
+        """From some ids to their residual stream after the last block."""
+        x = embed(self.model, ids)
+        slots = [Slot(self.model, positions, cache) for cache in self.cache]
+        transform(self.model, x, slots, lambda i, qkv: attend(qkv, slots[i]), apply)
         return x
+
+    def prefill(self, n: int) -> Tensor:
+        return self.blocks(self.ids[:n], self._all_positions, attend_batched, batched)
 
     def logits(self, ids: Sequence[int]) -> Tensor:
         return head_logits(self.model, self.prefill(self.load(ids)))
 
     def step(self) -> None:
-        self.queue_step(self._step, self._split and self.length > SHORT_CONTEXT)
+        self.queue_step(self.launch_step, self._split and self.length > SHORT_CONTEXT)
 
-    def _step(self, split: bool) -> None:
-        x, apply = embed(self.model, self.token), partial(matvec, early=self._early)
-        slots = [Slot(self.model, self.position, cache) for cache in self.cache]
-        transform(self.model, x, slots, lambda i, qkv: attend(qkv, slots[i], split, self._early), apply)
-        apply(self.model.head, x, self.step_logits)
-        settings = {**self.sampling._asdict(), "seed": self.seed}
-        load_recipe("09").sample(self.step_logits, **settings, offset=self.position, out=self.token)
+    def launch_step(self, split: bool) -> None:
+        attention, apply = partial(attend, split=split, early=self._early), partial(matvec, early=self._early)
+        self.head(self.blocks(self.token, self.position, attention, apply))
+        self.draw()
+        self.advance()
+
+    def head(self, x: Tensor) -> None:
+        matvec(self.model.head, x, self.step_logits, early=self._early)
+
+    def advance(self) -> None:
         ADVANCE(1, 1, (self.token, self.position, self.ids, self.context))
 
 

@@ -838,16 +838,16 @@ class Engine(decode.Engine):  # type: ignore[name-defined]
             "PATIENCE": PATIENCE[self.device.type],
         }
 
-    def _step(self) -> None:
-        model, config, greedy = self.model, self.model.config, self._sampling.temperature == 0
+    def launch_step(self) -> None:
+        model, config, greedy = self.model, self.model.config, self.sampling.temperature == 0
         settings = (config.layers, config.eps, config.attention_scale(0), config.scale_by_layer, greedy)
-        state = (self.cache, self._mail, self._state, self._token, self._position, self.ids, self.step_logits)
+        state = (self.cache, self._mail, self._state, self.token, self.position, self.ids, self.step_logits)
         arguments = (*self._stream[1:], model.tokens, model.positions, *state, settings)
         grid, block = self._defines["BLOCKS"], 32 * (self._defines["WARPS"] + 2)
         STEP(grid, block, arguments, shared=self._shared, cooperative=True, **self._defines)
         if not greedy:
             self.draw()
-            self._advance()
+            self.advance()
 
 
 def best_engine(model: Any) -> Any:

@@ -55,7 +55,6 @@ from kernel_cookbook.models import Model, Sampling, llama, loading
 from kernel_cookbook.models.checkpoint import Checkpoint
 from kernel_cookbook.models.parallel_studies import ParallelRecipe, main
 from kernel_cookbook.models.ranks import Ranks
-from kernel_cookbook.models.sequence import SequenceEngine
 
 import torch
 from torch import Tensor
@@ -150,17 +149,13 @@ extern "C" __global__ void embed_mine(const i64* ids, const T* tokens, float* x,
 """)
 
 
-class ShardedEngine(SequenceEngine):
+class ShardedEngine(single.Engine):  # type: ignore[name-defined]
     """One rank's engine. All ranks get the same logits and have the same seed, so they draw the same token."""
 
     def __init__(self, model: Any, shard: Shard, whole: llama.Config, ranks: Ranks) -> None:
-        super().__init__(ranks.device, whole.vocabulary, whole.context, graphs=False)  # gloo runs on the host
-        self.model, self.shard, self.ranks = model, shard, ranks
-        cache_shape = (whole.layers, 2, len(shard.kv_heads), whole.context, whole.head_size)
-        self.cache = empty(cache_shape, model.tokens.dtype, self.device)
-        self._all_positions = torch.arange(whole.context, device=self.device)
-        self.multiply_adds_a_token = whole.parameters
-        self.bytes_a_token = sum(layer.weight.nbytes for block in [*model.blocks, [model.head]] for layer in block)
+        super().__init__(model, split=True, graphs=False)  # a graph cannot hold gloo, which runs on the host
+        self.shard, self.ranks = shard, ranks
+        self.vocabulary, self.multiply_adds_a_token = whole.vocabulary, whole.parameters
 
     def embed(self, ids: Tensor) -> Tensor:
         table, (rows, width) = self.model.tokens, self.model.tokens.shape
@@ -197,26 +192,17 @@ class ShardedEngine(SequenceEngine):
         single.transform(self.model, x, slots, lambda i, qkv: attend(qkv, slots[i]), partial(self.apply, product))
         return x
 
-    def prefill(self, n: int) -> Tensor:
-        return self.blocks(self.ids[:n], self._all_positions, single.attend_batched, single.batched)
-
     def logits(self, ids: Sequence[int]) -> Tensor:
         return self.gather(single.head_logits(self.model, self.prefill(self.load(ids))))
 
     def start(self, ids: Sequence[int], sampling: Sampling) -> None:
+        """Where no seed was given, each rank has drawn its own. All take rank 0's."""
         super().start(ids, sampling._replace(seed=self.ranks.collect(sampling.seed)[0]))
 
-    def step(self) -> None:
-        self.queue_step(self._step, self.length > single.SHORT_CONTEXT)
-
-    def _step(self, split: bool) -> None:
-        x = self.blocks(self.token, self.position, partial(single.attend, split=split, early=False), single.matvec)
+    def head(self, x: Tensor) -> None:
         mine = empty((1, len(self.shard.vocabulary)), torch.float32, self.device)
         single.matvec(self.model.head, x, mine)
         self.step_logits = self.gather(mine)
-        settings = {**self.sampling._asdict(), "seed": self.seed}
-        load_recipe("09").sample(self.step_logits, **settings, offset=self.position, out=self.token)
-        single.ADVANCE(1, 1, (self.token, self.position, self.ids, self.context))
 
 
 # ---- The recipe's function, and the run ---------------------------------------------------------------------

@@ -13,6 +13,7 @@ from kernel_cookbook.kernel import Kernel, planning
 from kernel_cookbook.loader import load_recipe
 from kernel_cookbook.memory import guarded
 from kernel_cookbook.models import PRECISIONS, Model, Sampling, accuracy, checkpoint, gpt2, trials
+from kernel_cookbook.models.graphs import Graphs
 from kernel_cookbook.models.subject import load_subject
 
 import pytest
@@ -173,7 +174,7 @@ def test_torch_s_modes_make_no_difference(folder, device):
 def test_graphs_follow_new_prompts_settings_and_streams():
     packed = recipe.pack(gpt2.random_weights(replace(TINY, context=100)), "fp32", torch.device("cuda"))
     graphed, plain = Model(recipe.best_rung(packed)), Model(recipe.Engine(packed))
-    for turn in range(2 * recipe.Graphs.KEPT):
+    for turn in range(2 * Graphs.KEPT):
         prompt = torch.randint(257, (1 + 7 * turn % 80,)).tolist()
         settings = {"max_tokens": 10, "temperature": turn % 20 / 10, "seed": turn}
         with torch.cuda.stream(torch.cuda.Stream()):
