@@ -25,7 +25,17 @@ EXACT_ALLOCATIONS = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
 NO_RACECHECK = {"16_megakernel": "racecheck misreads its named barriers, which the simulator follows"}
 # Naming the rungs leaves out the studies. These would draw 400,000 tokens, which takes racecheck minutes.
 RACECHECK_RUNGS_ONLY = {"09_sampling"}
-FURTHER_FLAGS = {"19_tensor_parallel": ["--ranks", "1"]}  # ranks forked under the tool never get going
+# A model's check is thousands of launches. These rungs have all of its kernels, and the others repeat them.
+RUNGS_WITH_EVERY_KERNEL = {
+    "08_gpt2_decode": "separate,fused",
+    "14_llama_decode": "split",
+    "15_continuous_batching": "static,prefixes",
+    "16_megakernel": "barriers,mail,stream",
+}
+FURTHER_FLAGS = {
+    **{name: ["--rung", rungs] for name, rungs in RUNGS_WITH_EVERY_KERNEL.items()},
+    "19_tensor_parallel": ["--ranks", "1"],  # ranks forked under the tool never get going
+}
 
 
 def why_not(recipe: Path, tool: str) -> str | None:
@@ -53,7 +63,8 @@ def sanitize(recipes: Sequence[Path], out: Path) -> int:
     options += ["--target-processes", "application-only", "--launch-timeout", "300"]  # importing torch is slow
     options += [word for name in LIBRARY_KERNELS for word in ("--kernel-name-exclude", f"kernel_substring={name}")]
     console, jobs = display.make_console(), []
-    for (path, tool), port in zip(product(recipes, TOOLS), count(FIRST_PORT, PORTS_A_JOB)):
+    slowest_first = sorted(recipes, key=lambda path: path.stem not in FURTHER_FLAGS)
+    for (path, tool), port in zip(product(slowest_first, TOOLS), count(FIRST_PORT, PORTS_A_JOB)):
         name = f"{path.stem} {tool}"
         if reason := why_not(path, tool):
             console.print(f"{name:36}skipped: {reason}", style="dim")
