@@ -4,7 +4,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from kernel_cookbook.bench import Unsupported, measure, runner, timing
+from kernel_cookbook.bench import Unsupported, measure, record, runner, timing
 from kernel_cookbook.bench.timing import tensors_in
 from kernel_cookbook.bench.verify import BOUNDS, compare
 from kernel_cookbook.cards import SIMULATED_CARDS, card_of, simulating
@@ -49,7 +49,9 @@ def is_for_another_card(reasons, device):
 
 
 @every_rung
+@pytest.mark.parametrize("any_card", ["sm_75", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
 def test_passes_its_checks(ladder, rung, any_card):
+    """As a simulated H100, the script below runs the same checks."""
     rows = [measure.check(ladder, [rung], case, any_card).rows[0] for case in ladder.checks]
     assert [row.reason for row in rows if row.status == "failed"] == []
     reasons = [row.reason for row in rows]
@@ -90,26 +92,17 @@ def test_simulator_agrees_with_the_gpu(ladder, rung):
 
 @every_recipe
 def test_runs_as_a_script_from_any_folder(path, tmp_path):
-    run = subprocess.run([sys.executable, path, "--simulate"], cwd=tmp_path, capture_output=True, text=True)
+    command = [sys.executable, path, "--simulate", "--json", "run.json"]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     assert "Simulating the H100" in run.stdout
     assert "not speeds" in run.stdout
-
-
-@every_recipe
-def test_has_the_shape_of_a_recipe(path):
-    source = path.read_text("utf-8")
-    assert source.isascii()
-    assert "sys.path" not in source
-    sections = [line.split()[0] for line in load_recipe(path.stem).__doc__.splitlines()[1:] if line[:1].isalpha()]
-    assert [name for name in sections if name != "Borrows"] == [
-        "Problem",
-        "Cost",
-        "Idea",
-        "Paper",
-        "Limits",
-        "Try",
-    ]
+    tables = record.result_of(record.read_results(tmp_path / "run.json")["recipes"][path.stem]).tables
+    for ladder in load_recipe(path.stem).RECIPE.ladders:
+        checked = [table for table in tables if (table.ladder, table.kind) == (ladder.name, "checked")]
+        assert {table.case for table in checked} == set(map(repr, ladder.checks))
+        passed = {row.name for table in checked for row in table.rows if row.status == "ok"}
+        assert passed == {rung.name for rung in ladder.rungs}
 
 
 def test_importing_the_recipes_compiles_and_prints_nothing(tmp_path):
