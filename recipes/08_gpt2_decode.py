@@ -827,13 +827,9 @@ class Engine(SequenceEngine):
 
 
 def check_sizes(config: gpt2.Config) -> None:
-    for name, size, limit in (
-        ("n_embd", config.width, MAX_WIDTH),
-        ("n_inner", config.hidden, MAX_WIDTH),
-        ("n_embd / n_head", config.head_size, MAX_HEAD_SIZE),
-    ):
-        if size % SPAN or size > limit:
-            raise ValueError(f"{name} is {size}, and the kernels need a multiple of {SPAN} up to {limit}")
+    loading.check_size("n_embd", config.width, SPAN, MAX_WIDTH)
+    loading.check_size("n_inner", config.hidden, SPAN, MAX_WIDTH)
+    loading.check_size("n_embd / n_head", config.head_size, SPAN, MAX_HEAD_SIZE)
 
 
 def best_rung(model: Packed) -> Engine:
@@ -849,9 +845,8 @@ def from_pretrained(
     checkpoint = Checkpoint(name)
     config = gpt2.read_config(checkpoint)
     check_sizes(config)
-    weights = gpt2.read_weights(checkpoint)
     with loading.making_room(config.parameters, config.cache_elements, precision, device):
-        engine = build(pack(weights, precision, device))
+        engine = build(pack(gpt2.read_weights(checkpoint), precision, device))
     return Model(engine, checkpoint)
 
 

@@ -835,14 +835,10 @@ class Engine(SequenceEngine):
 
 
 def check_sizes(config: llama.Config) -> None:
-    for name, size, multiple, limit in (
-        ("hidden_size", config.width, 16, MAX_WIDTH),
-        ("intermediate_size", config.hidden, 16, MAX_WIDTH),
-        ("head_dim", config.head_size, 8, MAX_HEAD_SIZE),
-        ("num_attention_heads * head_dim", config.heads * config.head_size, 16, MAX_WIDTH),
-    ):
-        if size % multiple or size > limit:
-            raise ValueError(f"{name} is {size}, and the kernels need a multiple of {multiple} up to {limit}")
+    loading.check_size("hidden_size", config.width, 16, MAX_WIDTH)
+    loading.check_size("intermediate_size", config.hidden, 16, MAX_WIDTH)
+    loading.check_size("head_dim", config.head_size, 8, MAX_HEAD_SIZE)
+    loading.check_size("num_attention_heads * head_dim", config.heads * config.head_size, 16, MAX_WIDTH)
 
 
 def from_pretrained(

@@ -33,21 +33,19 @@ Try       1. In `Mailbox::send`, return at once if blockIdx.x is 1. The others g
           3. Set IN_FLIGHT to 2, and memory falls behind the chain. Set it to 6, and the mail is slower.
 """
 
-from collections.abc import Iterator
 from contextlib import suppress
-from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from kernel_cookbook.bench import Rung, Session, Study, Table, Unsupported, main
+from kernel_cookbook.bench import Rung, Study, Unsupported, main
 from kernel_cookbook.cards import card_of
 from kernel_cookbook.hopper import HOPPER, is_hopper
 from kernel_cookbook.inputs import ceil_div
 from kernel_cookbook.kernel import Kernel, Snippet
 from kernel_cookbook.loader import load_recipe
 from kernel_cookbook.memory import empty
-from kernel_cookbook.models import demo, families, gpt2
+from kernel_cookbook.models import families, gpt2
 from kernel_cookbook.models.breakdown import where_the_time_goes
 from kernel_cookbook.models.studies import ModelRecipe
 
@@ -874,18 +872,9 @@ RUNGS = [
     Rung("mail", "tagged values instead of barriers", partial(Engine, far_ahead=False)),
     Rung("stream", "all shared memory for weights", Engine),
 ]
-
-
-class Studies(ModelRecipe):
-    def checks(self, session: Session) -> Iterator[Table]:
-        """Simulating this kernel is slow, so there only --check takes all the precisions."""
-        flags = copy(session.flags)
-        if session.simulated and not flags.check:
-            flags.precision = demo.main_precision(flags)
-        return super().checks(replace(session, flags=flags))
-
-
-SHARED = Studies(RUNGS, decode.pack, decode.reference, decode.check_sizes, from_pretrained, FAMILY).recipe()
+SHARED = ModelRecipe(
+    RUNGS, decode.pack, decode.reference, decode.check_sizes, from_pretrained, FAMILY, slow_to_simulate=True
+).recipe()
 BREAKDOWN = Study("where the time goes", partial(where_the_time_goes, decode, FAMILY))
 RECIPE = replace(SHARED, studies=[BREAKDOWN, *SHARED.studies])
 

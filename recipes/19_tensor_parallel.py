@@ -53,7 +53,8 @@ from kernel_cookbook.loader import load_recipe
 from kernel_cookbook.memory import empty
 from kernel_cookbook.models import Model, Sampling, llama, loading
 from kernel_cookbook.models.checkpoint import Checkpoint
-from kernel_cookbook.models.parallel_studies import ParallelRecipe, main
+from kernel_cookbook.models.parallel_main import main
+from kernel_cookbook.models.parallel_studies import ParallelRecipe
 from kernel_cookbook.models.ranks import Ranks
 
 import torch

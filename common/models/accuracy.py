@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from .files import read_text
 from .tokenizer import Tokenizer
 
 PROSE = Path(__file__).with_name("prose.txt")  # written by a language model for this purpose
@@ -18,7 +19,7 @@ ROWS_AT_ONCE = 64  # keeps the float64 temporaries small
 
 
 def prose_ids(tokenizer: Tokenizer, count: int = 1024) -> list[int]:
-    ids = tokenizer.encode(PROSE.read_text("utf-8"))
+    ids = tokenizer.encode(read_text(PROSE))
     if not 0 < count <= len(ids):
         raise ValueError(f"count must be 1 to {len(ids)}, the length of the prose, not {count}")
     return ids[:count]

@@ -10,7 +10,8 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 from ..environment import require_packages
-from .checkpoint import Checkpoint, read_json, read_text
+from .checkpoint import Checkpoint
+from .files import read_json, read_text
 
 Messages = str | Sequence[Mapping[str, str]]
 
@@ -30,6 +31,9 @@ class ChatTemplate:
             named = (item for item in source if isinstance(item, dict) and item.get("name") == "default")
             source = next((item.get("template") for item in named), None)
         if not isinstance(source, str):
+            for name, found in (("tokenizer_config.json", path), ("chat_template.jinja", own_file)):
+                if found is None:
+                    checkpoint.files.find(name)  # raises, if only the network is missing
             raise ValueError(f"{checkpoint.name!r} has no chat template: give it a plain prompt")
         self._name, self._source = checkpoint.name, source
         self._sandbox = ImmutableSandboxedEnvironment(

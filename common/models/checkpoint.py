@@ -1,13 +1,10 @@
-"""Finds a checkpoint, in a folder or on the Hugging Face hub, and reads its JSON and safetensors files.
+"""A model's config and tensors, from a folder or the Hugging Face hub.
 
 Nothing in a checkpoint is ever run: pickled weights are refused, and its Python files are not looked at.
 """
 
-import json
-import math
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,103 +12,11 @@ from typing import Any
 import torch
 
 from ..environment import require_packages
+from .files import Folder, Hub, HubUnreachable, has_byte_order_mark, read_json
+from .settings import Settings
 
 WEIGHTS = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
-HUB_TIMEOUT_SECONDS = 5.0
-
-
-class HubUnreachable(OSError):
-    """A file is not in the local cache, and the hub cannot be asked for it."""
-
-
-class Folder:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-
-    def find(self, *names: str) -> Path | None:
-        """The first of these files that exists."""
-        return next((self._path / name for name in names if (self._path / name).is_file()), None)
-
-
-class Hub:
-    """A repository on the hub. A file that is in the local cache costs no request."""
-
-    def __init__(self, repository: str) -> None:
-        from huggingface_hub.utils import validate_repo_id
-
-        try:
-            validate_repo_id(repository)
-        except ValueError:
-            raise ValueError(f"{repository!r} is neither a folder nor a hub name such as 'gpt2'") from None
-        self._repository = repository
-
-    def find(self, *names: str) -> Path | None:
-        """The first of these files that is cached, or else the first that can be downloaded."""
-        from huggingface_hub import try_to_load_from_cache
-
-        cached = {name: try_to_load_from_cache(self._repository, name) for name in names}
-        for path in cached.values():
-            if isinstance(path, str):
-                return Path(path)
-        unknown = [name for name, answer in cached.items() if answer is None]  # the rest are known not to exist
-        return next(filter(None, map(self._download, unknown)), None)
-
-    def _download(self, name: str) -> Path | None:
-        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
-
-        try:
-            # Asked first because a download retries for a long time when there is no network.
-            get_hf_file_metadata(hf_hub_url(self._repository, name), timeout=HUB_TIMEOUT_SECONDS)
-            return Path(hf_hub_download(self._repository, name))
-        except errors.RepositoryNotFoundError:
-            raise ValueError(
-                f"{self._repository!r} is neither a folder nor a model that you can read on the hub:"
-                " check the name, or log in with `hf auth login`"
-            ) from None
-        except Exception as error:  # each version of the hub's client has its own HTTP library and errors
-            if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, FileNotFoundError):
-                return None
-            cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-            raise HubUnreachable(
-                f"{self._repository!r} is not a folder, and its {name} is not cached and cannot be downloaded"
-                f" ({cause}): connect to the network, or name a folder that holds the checkpoint"
-            ) from None
-
-
-@dataclass(frozen=True)
-class Settings:
-    """An object of config.json. Its values are checked as they are read, and null stands for the default."""
-
-    values: dict[str, Any]
-    checkpoint: str
-    path: str = ""
-
-    def get(self, key: str, default: Any, valid: Callable[[Any], bool], wanted: str) -> Any:
-        value = self.values.get(key)
-        value = default if value is None else value
-        if not valid(value):
-            raise ValueError(
-                f"{self.checkpoint!r}: {self.path}{key} in config.json is {value!r}, and must be {wanted}"
-            )
-        return value
-
-    def size(self, key: str, default: int) -> int:
-        return self.get(key, default, lambda n: type(n) is int and 0 < n < 2**31, "a positive integer")
-
-    def positive(self, key: str, default: float | None, below: float = math.inf) -> float:
-        wanted = "a positive number" + (f" below {below}" if below < math.inf else "")
-        return float(self.get(key, default, lambda x: type(x) in (int, float) and 0 < x < below, wanted))
-
-    def flag(self, key: str, default: bool) -> bool:
-        return self.get(key, default, lambda value: isinstance(value, bool), "true or false")
-
-    def choice(self, key: str, default: str | None, choices: tuple[str, ...]) -> str:
-        return self.get(key, default, choices.__contains__, f"one of {', '.join(map(repr, choices))}")
-
-    def section(self, key: str) -> "Settings":
-        values = self.get(key, {}, lambda value: isinstance(value, dict), "an object")
-        return Settings(values, self.checkpoint, f"{self.path}{key}.")
 
 
 class Checkpoint:
@@ -150,6 +55,11 @@ class Checkpoint:
         except HubUnreachable:
             return None
 
+    @property
+    def suits_transformers(self) -> bool:
+        """That library cannot read JSON after a byte order mark."""
+        return not any(map(has_byte_order_mark, filter(Path.is_file, self.folder.glob("*.json"))))
+
     def __contains__(self, key: str) -> bool:
         return key in self._shards
 
@@ -157,6 +67,11 @@ class Checkpoint:
         """The tensor on the CPU, in the dtype that it is stored in."""
         self.unread(key, shape)
         return self._shards[key].get_tensor(key)
+
+    def checked(self, key: str, shape: Sequence[int]) -> torch.Tensor:
+        """Checks the tensor's header, and gives an empty matrix in its place."""
+        self.unread(key, shape)
+        return torch.empty(0, 0, device="cpu")
 
     def unread(self, key: str, shape: Sequence[int]) -> Any:
         """The tensor, checked but still in its file. Indexing it with slices reads only those."""
@@ -210,21 +125,3 @@ class Checkpoint:
                 raise ValueError(f"{self.name!r} lacks the shard {name}")
             paths.append(path)
         return paths
-
-
-def read_text(path: Path) -> str:
-    """UTF-8, with or without the byte order mark that some editors add."""
-    try:
-        return path.read_text("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8: {error}") from None
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} must hold a JSON object, not a {type(content).__name__}")
-    return content

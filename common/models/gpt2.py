@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .checkpoint import Checkpoint
 
+HEAD = "lm_head.weight"
 TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
 
 
@@ -88,35 +89,22 @@ class Weights:
 
 
 def read_config(checkpoint: Checkpoint) -> Config:
-    def setting(key: str, default: Any, valid: Callable[[Any], bool], wanted: str) -> Any:
-        value = checkpoint.config.get(key)
-        value = default if value is None else value
-        if not valid(value):
-            raise ValueError(f"{checkpoint.name!r}: {key} in config.json is {value!r}, and must be {wanted}")
-        return value
-
-    def size(key: str, default: int) -> int:
-        return setting(key, default, lambda n: type(n) is int and 0 < n < 2**31, "a positive integer")
-
-    def flag(key: str, default: bool) -> bool:
-        return setting(key, default, lambda value: isinstance(value, bool), "true or false")
-
-    setting("model_type", None, lambda kind: kind == "gpt2", "'gpt2': no other architecture is supported")
-    setting("activation_function", "gelu_new", TANH_GELUS.__contains__, f"one of {', '.join(TANH_GELUS)}")
-    setting("add_cross_attention", False, lambda value: value is False, "false")
-    width, heads = size("n_embd", Config.width), size("n_head", Config.heads)
-    setting("n_head", heads, lambda n: width % n == 0, f"a divisor of n_embd, {width}")
-    eps = setting("layer_norm_epsilon", Config.eps, lambda x: type(x) in (int, float) and 0 < x < 1, "in (0, 1)")
+    settings = checkpoint.settings
+    settings.get("model_type", None, lambda kind: kind == "gpt2", "'gpt2': no other architecture is supported")
+    settings.choice("activation_function", "gelu_new", TANH_GELUS)
+    settings.get("add_cross_attention", False, lambda value: value is False, "false")
+    width, heads = settings.size("n_embd", Config.width), settings.size("n_head", Config.heads)
+    settings.get("n_head", heads, lambda n: width % n == 0, f"a divisor of n_embd, {width}")
     return Config(
         width=width,
         heads=heads,
-        layers=size("n_layer", Config.layers),
-        hidden=size("n_inner", 4 * width),
-        vocabulary=size("vocab_size", Config.vocabulary),
-        context=size("n_positions", Config.context),
-        eps=eps,
-        scale_by_head_size=flag("scale_attn_weights", True),
-        scale_by_layer=flag("scale_attn_by_inverse_layer_idx", False),
+        layers=settings.size("n_layer", Config.layers),
+        hidden=settings.size("n_inner", 4 * width),
+        vocabulary=settings.size("vocab_size", Config.vocabulary),
+        context=settings.size("n_positions", Config.context),
+        eps=settings.positive("layer_norm_epsilon", Config.eps, below=1),
+        scale_by_head_size=settings.flag("scale_attn_weights", True),
+        scale_by_layer=settings.flag("scale_attn_by_inverse_layer_idx", False),
     )
 
 
@@ -124,18 +112,18 @@ def read_weights(checkpoint: Checkpoint) -> Weights:
     """On the CPU, in the dtype of the file. Tensors that GPT-2 does not need, such as masks, are ignored."""
     config = read_config(checkpoint)
     prefix = "transformer." if "transformer.wpe.weight" in checkpoint else ""
-    tied = checkpoint.config.get("tie_word_embeddings", True)
+    tied = checkpoint.settings.flag("tie_word_embeddings", True)
+    has_head = not tied or HEAD in checkpoint
 
-    def read(key: str, *shape: int) -> Tensor:
-        if key == "wte.weight" and tied and prefix + key not in checkpoint and "lm_head.weight" in checkpoint:
-            return checkpoint.tensor("lm_head.weight", shape)  # of two tied tensors, a file may keep either
-        return checkpoint.tensor(prefix + key, shape)
+    def stored(key: str) -> str:
+        """Of two tied tensors, a file may keep either."""
+        only_the_head = tied and key == "wte.weight" and prefix + key not in checkpoint and has_head
+        return HEAD if only_the_head else prefix + key
 
-    weights = _assemble(config, read)
-    if tied and "lm_head.weight" not in checkpoint:
-        return weights
-    head = checkpoint.tensor("lm_head.weight", weights.tokens.shape)
-    return weights if torch.equal(head, weights.tokens) else replace(weights, head=head)
+    _assemble(config, lambda key, *shape: checkpoint.checked(stored(key), shape))  # all, before any is read
+    weights = _assemble(config, lambda key, *shape: checkpoint.tensor(stored(key), shape))
+    head = checkpoint.tensor(HEAD, weights.tokens.shape) if has_head else weights.tokens
+    return weights if not has_head or torch.equal(head, weights.tokens) else replace(weights, head=head)
 
 
 def random_weights(config: Config, device: torch.device | str = "cpu", seed: int = 0) -> Weights:
@@ -174,7 +162,7 @@ def state_dict(weights: Weights) -> dict[str, Tensor]:
     tensors = {"wte.weight": weights.tokens, "wpe.weight": weights.positions}
     for name, (weight, bias) in {**parts, "ln_f": weights.final_norm}.items():
         tensors |= {f"{name}.weight": weight.t(), f"{name}.bias": bias}
-    return {f"transformer.{key}": tensor for key, tensor in tensors.items()} | {"lm_head.weight": weights.head}
+    return {f"transformer.{key}": tensor for key, tensor in tensors.items()} | {HEAD: weights.head}
 
 
 def _assemble(config: Config, get: Callable[..., Tensor]) -> Weights:

@@ -113,7 +113,7 @@ def load_transformers(
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    if checkpoint:
+    if checkpoint and checkpoint.suits_transformers:
         model = transformers.GPT2LMHeadModel.from_pretrained(
             checkpoint.folder, use_safetensors=True, local_files_only=True, dtype=torch.float32
         )

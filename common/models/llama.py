@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .checkpoint import Checkpoint, Settings
+from .checkpoint import Checkpoint
+from .settings import Settings
 
 MODEL_TYPES = ("llama", "qwen2")
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -153,16 +154,18 @@ def read_weights(checkpoint: Checkpoint, config: Config | None = None, cut: Cut 
     """
     config = config or read_config(checkpoint)
     is_bare = "model.norm.weight" not in checkpoint and "norm.weight" in checkpoint
+    has_head = not config.tied or HEAD in checkpoint
 
     def stored(key: str) -> str:
-        return key.removeprefix("model.") if is_bare else key
+        """Of two tied tensors, a file may keep either."""
+        name = key.removeprefix("model.") if is_bare else key
+        return HEAD if config.tied and key == EMBEDDING and name not in checkpoint and has_head else name
 
     def read(key: str, *shape: int) -> Tensor:
-        if key == EMBEDDING and config.tied and stored(key) not in checkpoint and HEAD in checkpoint:
-            key = HEAD  # of two tied tensors, a file may keep either
         return cut(key, checkpoint.unread(stored(key), shape)) if cut else checkpoint.tensor(stored(key), shape)
 
-    return _assemble(config, read, has_head=not config.tied or HEAD in checkpoint)
+    _assemble(config, lambda key, *shape: checkpoint.checked(stored(key), shape), has_head)  # before any is read
+    return _assemble(config, read, has_head)
 
 
 def cut_weights(weights: Weights, cut: Cut) -> Weights:

@@ -110,7 +110,7 @@ def load_transformers(
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    if checkpoint:
+    if checkpoint and checkpoint.suits_transformers:
         model = transformers.AutoModelForCausalLM.from_pretrained(
             checkpoint.folder, use_safetensors=True, local_files_only=True, trust_remote_code=False, dtype=dtype
         )

@@ -15,7 +15,8 @@ from . import demo, llama, llama_peers, trials
 from .families import LLAMA, Family
 from .generation import Sampling
 from .loading import PRECISIONS, making_room
-from .studies import ModelRecipe, reported
+from .rungs import reported
+from .studies import ModelRecipe
 from .subject import NEW_TOKENS, PROMPT, Subject, verified_peer
 
 LONG_CONTEXT = 8192

@@ -1,5 +1,6 @@
 """What from_pretrained settles before it allocates: the precision, the device, and whether the model fits."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from numbers import Integral
@@ -60,21 +61,32 @@ def choose_context(context: int | None, trained: int) -> int:
     return int(context)
 
 
+def check_size(name: str, size: int, multiple: int, limit: int) -> None:
+    """`name` is the size as config.json has it."""
+    if size % multiple or size > limit:
+        raise ValueError(f"{name} is {size}, and the kernels need a multiple of {multiple} up to {limit}")
+
+
 @contextmanager
 def making_room(parameters: int, cache_elements: int, precision: str, device: torch.device) -> Iterator[None]:
     """Surrounds the building of an engine. Refuses at once a model that cannot fit, or be quantised in time."""
     size = PRECISIONS[precision].itemsize
     quantised = parameters if precision in WEIGHT_BITS else 0
-    if device.type == "cuda":
-        needed = parameters * WEIGHT_BITS.get(precision, 8 * size) // 8 + cache_elements * size
-        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free = torch.cuda.mem_get_info(device)[0] + unused
-        if needed > free:
-            raise ValueError(
-                f"the model needs at least {needed / 1e9:.1f} GB in {precision} and {device} has"
-                f" {free / 1e9:.1f} GB free: choose a smaller precision or model"
-            )
+    needed = parameters * WEIGHT_BITS.get(precision, 8 * size) // 8 + cache_elements * size
+    if needed > (room := _room_on(device)):
+        raise ValueError(
+            f"the model needs at least {needed / 1e9:,.1f} GB in {precision} and {device} has room for"
+            f" {room / 1e9:,.1f} GB: choose a smaller precision or model"
+        )
     admit("quantising the model", device, elements=quantised)
     # Tensors made in inference mode could not be updated outside it.
     with torch.inference_mode(False), working("the quantisation of the weights", device, quantised):
         yield
+
+
+def _room_on(device: torch.device) -> float:
+    """The bytes that a GPU has free, or all of the host's where it says how many."""
+    if device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + unused
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else float("inf")

@@ -6,22 +6,21 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..bench import Finding, Mismatch, Recipe, Row, Session, Study, Table, runner
-from ..bench.flags import device_for, make_parser
+from ..bench import Finding, Mismatch, Recipe, Row, Session, Study, Table
 from ..kernel import planning, precompile
-from ..loader import load_recipe
 from ..workload import admit
 from . import accuracy, demo, llama, loading, trials
 from .checkpoint import Checkpoint, HubUnreachable
 from .families import LLAMA
 from .generation import Sampling
-from .ranks import Ranks, claim_gpu, run_on_ranks, under_torchrun
+from .ranks import Ranks
+from .rungs import write_sources
 from .tokenizer import Tokenizer
 
 DEFAULT_RANKS = 3  # SmolLM2-135M has 9 query heads
@@ -35,28 +34,6 @@ class Subject(NamedTuple):
     read: Callable[[llama.Cut], llama.Weights]
     whole: Callable[[], llama.Weights]  # for the reference
     ids: list[int]
-
-
-def main(path: str) -> NoReturn:
-    """As the shared runner's main, on every rank."""
-    recipe = load_recipe(path)
-    parser = make_parser(recipe.RECIPE, (recipe.__doc__ or "").partition("\n")[0])
-    flags = parser.parse_args()
-    if flags.ranks is not None and under_torchrun():
-        parser.error("--ranks starts ranks of its own: under torchrun, use its --nproc-per-node")
-    if flags.ranks is not None and flags.ranks < 1:
-        parser.error(f"--ranks must be 1 or more, not {flags.ranks}")
-    try:
-        sys.exit(run_on_ranks(partial(_run, path, flags, sys.argv[1:]), flags.ranks or DEFAULT_RANKS))
-    except ConnectionError as error:
-        parser.exit(2, f"error: {error}\n")
-
-
-def _run(path: str, flags: argparse.Namespace, arguments: list[str]) -> int:
-    recipe = load_recipe(path)
-    if device_for(flags).type == "cuda":
-        claim_gpu()
-    return runner.run(recipe.RECIPE, Path(path).resolve(), recipe.__doc__ or "", arguments)
 
 
 @dataclass(frozen=True)
@@ -112,14 +89,7 @@ class ParallelRecipe:
         with planning() as launches:
             _logits(self.build(subject.config, subject.read, precision, ranks), subject.ids)
         if ranks.rank == 0:
-            folder.mkdir(parents=True, exist_ok=True)
-            for number, launch in enumerate({launch.variant: launch for launch in launches}.values(), 1):
-                file = folder / f"rank0.{number:02}.{launch.variant.name}.cu"
-                how = (
-                    f"// Launched as <<<{launch.grid}, {launch.block}, {launch.shared}>>> for {subject.config}.\n"
-                )
-                file.write_text(how + launch.variant.source, "utf-8")
-                print(file)
+            write_sources(folder, "rank0", launches, subject.config)
 
 
 def _add_flags(parser: argparse.ArgumentParser) -> None:

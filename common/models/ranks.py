@@ -3,6 +3,7 @@
 import io
 import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 import threading
@@ -143,6 +144,7 @@ def _quietly(work: Callable[[], int]) -> int:
 
 
 def _follow(work: Callable[[], int], rank: int, count: int, store: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches all ranks, and rank 0 ends the others
     parent: Any = multiprocessing.parent_process()
     threading.Thread(target=_watch, args=([parent.sentinel], threading.Event()), daemon=True).start()
     sys.exit(_be_rank(work, rank, init_method=store, rank=rank, world_size=count))

@@ -11,18 +11,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import simulator
 from ..bench import Finding, Mismatch, Recipe, Row, Rung, Session, Study, Table
 from ..bench.display import format_bytes, format_time
 from ..bench.measure import PEER_SLACK
 from ..bench.timing import Timing
 from ..bench.verify import run_guarded
-from ..compiler import CompileError
 from ..kernel import planning, precompile
 from . import gpt2, gpt2_peers, trials
 from .checkpoint import Checkpoint, HubUnreachable
 from .loading import PRECISIONS
 from .requests import Report, Request
+from .rungs import chosen_rungs, reported, write_sources
 from .serving_workload import NEW_TOKENS, PROMPT_TOKENS, random_requests, transformers_batches
 
 # Unscaled scores make attention sharp, so that one wrong key changes the greedy tokens.
@@ -72,21 +71,13 @@ class ServingRecipe:
         longest = Request([0] * (PREFIX + PROMPT_TOKENS[1]), NEW_TOKENS[1])
         rungs[0].run([longest], load.limit, load.pages)  # refuses too small a pool
         if folder := session.flags.emit_cuda:
-            folder.mkdir(parents=True, exist_ok=True)
             with planning() as launches:
                 self._launch_everything(CHECKED, _precision(session), session.device, _awkward(), CHECKED_LOAD)
-            for number, launch in enumerate({launch.variant: launch for launch in launches}.values(), 1):
-                file = folder / f"step.{number:02}.{launch.variant.name}.cu"
-                how = f"// Launched as <<<{launch.grid}, {launch.block}, {launch.shared}>>> for {CHECKED}.\n"
-                file.write_text(how + launch.variant.source, "utf-8")
-                print(file)
+            write_sources(folder, "step", launches, CHECKED)
         return bool(folder)
 
     def _rungs(self, session: Session) -> list[Rung]:
-        names, wanted = [rung.name for rung in self.rungs], session.flags.rung
-        if unknown := [name for name in wanted or () if name not in names]:
-            raise ValueError(f"--rung: there is no {unknown[0]!r}; choose from {', '.join(names)}")
-        return [rung for rung in self.rungs if not wanted or rung.name in wanted]
+        return chosen_rungs(self.rungs, session.flags)
 
     def _launch_everything(
         self, config: gpt2.Config, precision: str, device: torch.device, requests: list[Request], load: Load
@@ -101,7 +92,8 @@ class ServingRecipe:
     def checks(self, session: Session) -> Iterator[Table]:
         precision, requests, load = session.flags.dtype or "fp32", _awkward(), CHECKED_LOAD
         weights = gpt2.random_weights(CHECKED)
-        packed, rows = self.pack(weights, precision, session.device), []
+        packed = self.pack(weights, precision, session.device)
+        rows: list[Row] = []
         precompile([partial(self._launch_everything, CHECKED, precision, session.device, requests, load)])
 
         def serve(rung: Rung) -> None:
@@ -112,11 +104,8 @@ class ServingRecipe:
                 verify(report, requests, weights, trials.bound_for(precision))
 
         for rung in self._rungs(session):
-            rows.append(Row(rung.name, rung.idea))
-            try:
+            with reported(Row(rung.name, rung.idea), rows):
                 run_guarded(serve, rung)
-            except (Mismatch, CompileError, simulator.KernelFault) as fault:
-                rows[-1].status, rows[-1].reason = "failed", str(fault)
         case = f"a tiny random model, {precision}: each greedy token is the reference's, and no page is lost"
         yield Table("serving", case, rows, kind="checked")
 

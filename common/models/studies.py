@@ -4,7 +4,7 @@ import argparse
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,21 +13,22 @@ import torch
 from torch import Tensor
 
 from .. import simulator
-from ..bench import Finding, Mismatch, Recipe, Row, Rung, Session, Study, Table, Unsupported
+from ..bench import Finding, Recipe, Row, Rung, Session, Study, Table, Unsupported
 from ..bench.ceilings import measure_ceilings
 from ..bench.display import format_bytes, format_time
 from ..bench.measure import COUNTS, WORST_LINES
 from ..bench.timing import tensors_in
 from ..bench.verify import run_guarded
-from ..compiler import CompileError
 from ..kernel import planning, precompile
-from . import accuracy, demo, gpt2_peers, trials
+from . import demo, trials
+from .accuracy_study import accuracy_study
 from .checkpoint import HubUnreachable
 from .families import GPT2, Family
 from .generation import Sampling
 from .loading import PRECISIONS
 from .model import Model
-from .subject import ACCURACY_TOKENS, NEW_TOKENS, PROMPT, Subject, library_logits, load_subject, verified_peers
+from .rungs import chosen_rungs, reported, write_sources
+from .subject import ACCURACY_TOKENS, NEW_TOKENS, PROMPT, Subject, load_subject, verified_peers
 
 LONG_PROMPT = 512
 
@@ -42,6 +43,7 @@ class ModelRecipe:
     check_sizes: Callable[[Any], None]
     from_pretrained: Callable[..., Model]
     family: Family = GPT2
+    slow_to_simulate: bool = False  # then, on the simulator, only --check takes all the precisions
 
     def recipe(self) -> Recipe:
         studies = [
@@ -83,15 +85,11 @@ class ModelRecipe:
         return load_subject(session.flags.model, self.check_sizes, self.family)
 
     def _rungs(self, flags: argparse.Namespace) -> list[Rung]:
-        names = [rung.name for rung in self.rungs]
-        if unknown := [name for name in flags.rung or () if name not in names]:
-            raise ValueError(f"--rung: there is no {unknown[0]!r}; choose from {', '.join(names)}")
-        return [rung for rung in self.rungs if not flags.rung or rung.name in flags.rung]
+        return chosen_rungs(self.rungs, flags)
 
     def _emit_cuda(self, session: Session) -> None:
         """Each variant of each kernel that a prefill and a step launch, borrowed ones included."""
         folder, config = session.flags.emit_cuda, self.family.counted
-        folder.mkdir(parents=True, exist_ok=True)
         with planning():
             packed = self.pack(
                 self.family.model.random_weights(config), demo.main_precision(session.flags), session.device
@@ -102,19 +100,16 @@ class ModelRecipe:
                     _launch_everything(rung, packed, PROMPT)
                 except Unsupported as reason:
                     print(f"{rung.name} skipped: {reason}")
-            for number, launch in enumerate({launch.variant: launch for launch in launches}.values(), 1):
-                file = folder / f"{rung.name}.{number:02}.{launch.variant.name}.cu"
-                how = f"// Launched as <<<{launch.grid}, {launch.block}, {launch.shared}>>> for {config}.\n"
-                file.write_text(how + launch.variant.source, "utf-8")
-                print(file)
+            write_sources(folder, rung.name, launches, config)
 
     # ---- A tiny model: on a GPU or the simulator
 
     def checks(self, session: Session) -> Iterator[Table]:
         """Prefill, teacher-forced steps and free generation, for every rung in every precision."""
-        yield self._check(
-            session, self.family.checked, 5, self._rungs(session.flags), demo.precisions(session.flags)
-        )
+        flags = session.flags
+        is_brief = self.slow_to_simulate and session.simulated and not flags.check
+        precisions = [demo.main_precision(flags)] if is_brief else demo.precisions(flags)
+        yield self._check(session, self.family.checked, 5, self._rungs(flags), precisions)
 
     def _check(
         self, session: Session, config: Any, prompt: int, rungs: Sequence[Rung], precisions: Sequence[str]
@@ -265,68 +260,16 @@ class ModelRecipe:
         subject, device = self._subject(session), session.device
         if subject.checkpoint is None:
             raise Unsupported("it needs real weights")
-        ids, installed = subject.ids, gpt2_peers.has_transformers()
-        expected = library_logits(subject, device, torch.float32)(ids)
-        results, faults = {}, []
-        for precision in demo.precisions(session.flags):
-            packed = self.pack(subject.weights, precision, device)
-            engine = self._best(packed).run(packed)
-            tokens = Model(engine).generate_ids(ids[:PROMPT], max_tokens=NEW_TOKENS, temperature=0)
-            prefill = accuracy.mean_kl(expected, engine.logits(ids))
-            logits = trials.decode_logits(engine, ids)
-            results[precision] = (
-                prefill,
-                accuracy.mean_kl(expected, logits),
-                accuracy.perplexity(logits, ids),
-                tokens,
-            )
-            del packed, engine, logits
 
-        rows: list[list[str | float]] = []
-        in_fp32 = library_logits(subject, device, torch.float32)
-        for precision, (prefill, decode, perplexity, tokens) in results.items():
-            best = in_fp32(ids[:PROMPT] + tokens[:-1])[PROMPT - 1 :].argmax(1).tolist()
-            same = next((i for i in range(NEW_TOKENS) if tokens[i] != best[i]), NEW_TOKENS)
-            theirs = None
-            if precision in ("fp16", "bf16"):
-                theirs = accuracy.mean_kl(expected, library_logits(subject, device, PRECISIONS[precision])(ids))
-            limit = self.family.most_kl.get(precision, theirs) if session.flags.model is None else theirs
-            if limit is not None and not (prefill <= limit and decode <= limit):
-                faults.append(f"in {precision}, KL is {prefill:.1e} and {decode:.1e}, above {limit:.1e}")
-            if precision == "fp32" and same < NEW_TOKENS:
-                faults.append(f"in fp32, greedy token {same} differs")
-            rows.append([precision, prefill, decode, theirs or "", f"{perplexity:.2f}", f"{same} of {NEW_TOKENS}"])
-        library = "transformers" if installed else "plain torch"
-        columns = [
-            "precision",
-            "KL, prefill",
-            "KL, decode",
-            f"KL of {library}",
-            "perplexity",
-            "same greedy tokens",
-        ]
-        note = (
-            f"The reference's perplexity is {accuracy.perplexity(expected, ids):.2f}."
-            " Greedy tokens count up to the first that differs."
-        )
-        yield Finding(f"Against {library} in fp32, over {len(ids)} tokens of prose", columns, rows, note)
-        if faults:
-            raise Mismatch("; ".join(faults))
+        def build(precision: str) -> trials.Inspectable:
+            packed = self.pack(subject.weights, precision, device)
+            return self._best(packed).run(packed)
+
+        most_kl = self.family.most_kl if session.flags.model is None else {}
+        yield from accuracy_study(subject, build, demo.precisions(session.flags), most_kl, device)
 
 
 def _launch_everything(rung: Rung, packed: Any, prompt: int) -> None:
     engine = rung.run(packed)
     engine.start([0] * prompt, Sampling())
     engine.step()
-
-
-@contextmanager
-def reported(row: Row, rows: list[Row]) -> Iterator[Row]:
-    """Adds the row, and writes in it why the work inside stopped, if it did."""
-    rows.append(row)
-    try:
-        yield row
-    except Unsupported as reason:
-        row.status, row.reason = "skipped", str(reason)
-    except (Mismatch, CompileError, simulator.KernelFault) as fault:
-        row.status, row.reason = "failed", str(fault)

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from .checkpoint import Checkpoint, read_json, read_text
+from .checkpoint import Checkpoint
+from .files import read_json, read_text
 
 INCOMPLETE = "\ufffd"  # what the bytes of half a character decode to
 END_OF_TEXT = "<|endoftext|>"
@@ -14,14 +15,15 @@ class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         import tokenizers
 
-        whole = checkpoint.files.find("tokenizer.json")
-        vocabulary = None if whole else checkpoint.files.find("vocab.json")
+        found = checkpoint.files.find("tokenizer.json", "vocab.json")
+        whole = found if found and found.name == "tokenizer.json" else None
+        vocabulary = None if whole else found
         merges = checkpoint.files.find("merges.txt") if vocabulary else None
         try:
             if whole:
                 self._codec = tokenizers.Tokenizer.from_str(read_text(whole))
             elif vocabulary and merges:
-                lines = read_text(merges).splitlines()
+                lines = read_text(merges).split("\n")
                 pairs = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
                 self._codec = tokenizers.ByteLevelBPETokenizer(read_json(vocabulary), pairs)
                 if self._codec.token_to_id(END_OF_TEXT) is not None:
