@@ -3,22 +3,41 @@
 import linecache
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import rich.box
 import rich.console
 import rich.table
 from rich.text import Text
 
+from ..terminal import printable
 from .results import Finding, Row, Table
 
 PIPE_WIDTH = 150
 STYLES = {"failed": "red", "skipped": "dim", "peer": "cyan", "yardstick": "cyan"}
 
 
+class _Console(rich.console.Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)
+
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # rich would exit with 1, which here means a wrong result
+
+
+class _Table(rich.table.Table):
+    def add_row(self, *cells: Any, **options: Any) -> None:
+        super().add_row(*(_text(cell) if isinstance(cell, str) else cell for cell in cells), **options)
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)
+
+
 def make_console() -> rich.console.Console:
-    """Text stays text: no markup, and no wrapping to 80 columns when the output is a file."""
+    """Text stays text: no markup or escape codes, and no wrapping to 80 columns when the output is a file."""
     width = None if rich.console.Console().is_terminal else PIPE_WIDTH
-    return rich.console.Console(markup=False, highlight=False, emoji=False, width=width)
+    return _Console(markup=False, highlight=False, emoji=False, width=width)
 
 
 def format_time(microseconds: float) -> str:
@@ -40,13 +59,11 @@ def format_number(value: str | float) -> str:
 
 def grid(title: str, left: Sequence[str], right: Sequence[str]) -> rich.table.Table:
     """An empty table with columns of text, then columns of figures."""
-    table = rich.table.Table(
-        title=Text(title, style="bold"), title_justify="left", box=rich.box.SIMPLE_HEAD, pad_edge=False
-    )
+    table = _Table(title=_text(title, "bold"), title_justify="left", box=rich.box.SIMPLE_HEAD, pad_edge=False)
     for name in left:
-        table.add_column(name, overflow="fold")
+        table.add_column(_text(name), overflow="fold")
     for name in right:
-        table.add_column(name, justify="right", overflow="fold")
+        table.add_column(_text(name), justify="right", overflow="fold")
     return table
 
 
@@ -79,7 +96,7 @@ def show_table(console: rich.console.Console, table: Table, with_lines: bool = F
         idea = row.idea or {"peer": "(peer)", "yardstick": "(other work, for scale)"}.get(row.role, "")
         if row.status == "ok":
             error = "" if row.error is None else f"{row.error:.1e}"
-            shown.add_row(row.name, idea, error, *_figures(table, row), style=style)
+            shown.add_row(row.name, idea, error, *figures_of(table, row), style=style)
         else:
             shown.add_row(row.name, f"skipped: {row.reason}" if row.status == "skipped" else "FAILED", style=style)
     console.print()
@@ -105,7 +122,7 @@ def show_finding(console: rich.console.Console, finding: Finding) -> None:
         console.print(finding.note)
 
 
-def _figures(table: Table, row: Row) -> list[str]:
+def figures_of(table: Table, row: Row) -> list[str]:
     if counts := row.counts:
         traffic = [format_bytes(counts["global_read"]), format_bytes(counts["global_written"])]
         sectors, conflicts = counts["sectors_per_request"], counts["bank_conflicts"]
