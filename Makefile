@@ -7,11 +7,11 @@ JOBS ?= auto
 
 # recipes/ holds the shim that makes common/ importable as kernel_cookbook.
 with_packages = @python="$$($(PYTHON) tools/bootstrap.py $(1))" && PYTHONPATH="$(CURDIR)/recipes$${PYTHONPATH:+:$$PYTHONPATH}" "$$python"
-cookbook = $(call with_packages) -m kernel_cookbook.cli
+cookbook = $(call with_packages) -m kernel_cookbook
 pytest = $(call with_packages,--tests) -m pytest -n $(JOBS) --maxprocesses 8 --dist worksteal --recipes "$(K)"
 flags = $(if $(ARCH),--arch $(ARCH)) $(ARGS)
 
-.PHONY: help run run-all check sanitize test test-gpu lint publish
+.PHONY: help doctor run run-all check compile sanitize test test-gpu lint publish
 
 help: ## list the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
@@ -19,6 +19,9 @@ help: ## list the targets
 	@echo '  K=01, K=softmax or K=01,05   only these recipes'
 	@echo '  ARCH=sm_75                   simulate that card: sm_75, sm_80, sm_86, sm_89, sm_90 or sm_120'
 	@echo '  ARGS="--full"                more flags for the recipes, or for pytest'
+
+doctor: ## check the GPU, its driver and the packages; install nothing
+	@"$$($(PYTHON) tools/bootstrap.py --no-install)" recipes/kernel_cookbook.py doctor
 
 run: ## run recipes one after another, with their full tables
 	$(cookbook) run --recipes "$(K)" $(flags)
@@ -28,6 +31,9 @@ run-all: ## verify and time every rung; end with one table and out/results.json
 
 check: ## verify every rung on small cases; time nothing
 	$(cookbook) run-all --recipes "$(K)" --check $(flags)
+
+compile: ## compile every variant of every kernel, and list any spills (needs no GPU)
+	$(call with_packages) tools/compile_all.py --recipes "$(K)" $(flags)
 
 sanitize: ## run the checks under compute-sanitizer's memcheck and racecheck (needs a GPU)
 	$(cookbook) sanitize --recipes "$(K)" $(ARGS)

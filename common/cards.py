@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 import torch
 
+from .diagnosis import OLDEST_ARCH, unusable_gpu, warn_of_unusable_gpu
+
 KB = 1024
-OLDEST_ARCH = 75
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,14 @@ SIMULATED_CARDS = {
     "sm_120": Card("RTX 5090", 120, 170, 99 * KB),
 }
 _simulated_arch: ContextVar[str | None] = ContextVar("simulated_arch", default=None)
+
+
+def default_device() -> torch.device:
+    """The current GPU, or else the CPU, which means the simulator: with a warning if a GPU is going unused."""
+    if torch.cuda.is_available() and not unusable_gpu(index := torch.cuda.current_device()):
+        return torch.device("cuda", index)
+    warn_of_unusable_gpu()
+    return torch.device("cpu")
 
 
 def card_of(device: torch.device) -> Card:

@@ -14,6 +14,7 @@ NO_NVRTC_ON_MACOS = (
     "macOS has no NVRTC, so the kernels cannot be compiled here. Use a Linux container:"
     ' docker run --rm -it -v "$PWD":/cookbook -w /cookbook python:3.12 make run-all'
 )
+SEE_DOCTOR = "`kernel-cookbook doctor`, or `make doctor`, says what to mend"
 CUDA_VERSIONS = (13, 12)
 COMMAND_NAMES = ("kernel-cookbook", "kernel_cookbook")
 
@@ -73,4 +74,4 @@ def load_cupy() -> ModuleType:
     except ImportError as error:
         if importlib.util.find_spec("cupy") is None:
             raise missing("CuPy", cupy_package(wanted_cuda())) from error
-        raise ModuleNotFoundError("CuPy cannot be imported: `kernel-cookbook doctor` says why") from error
+        raise ModuleNotFoundError(f"CuPy cannot be imported; {SEE_DOCTOR}") from error

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType, TracebackType
 
+from .environment import SEE_DOCTOR
 from .terminal import printable, tolerate_any_text
 
 REFUSED, INTERRUPTED, PIPE_CLOSED = 2, 130, 141  # exit statuses; 1 means a wrong result
@@ -31,6 +32,10 @@ def explained(command: Callable[[], int]) -> int:
         return failure
 
 
+def first_line(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
 def is_out_of_gpu_memory(error: BaseException) -> bool:
     if type(error).__name__ == "OutOfMemoryError":
         return True
@@ -51,6 +56,8 @@ def _report(error: BaseException) -> int | None:
         message = f"out of memory; {SMALLER}"
     elif isinstance(error, ValueError | OSError | ModuleNotFoundError):
         message = str(error)
+    elif isinstance(error, ImportError):
+        message = f"{first_line(error)}; {SEE_DOCTOR}"
     else:
         return None
     print(f"error: {printable(message)}", file=sys.stderr)

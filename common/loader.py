@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
+from .terminal import did_you_mean
+
 _PACKAGE = Path(__file__).resolve().parent
 RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
 
@@ -21,8 +23,13 @@ def find_recipe(name: str) -> Path:
         number, _, topic = path.stem.partition("_")
         if stem in (path.stem, topic) or stem.zfill(2) == number:
             return path
-    known = ", ".join(path.stem for path in recipe_paths())
-    raise ValueError(f"there is no recipe {name!r}: choose from {known}")
+    stems = [path.stem for path in recipe_paths()]
+    raise ValueError(f"there is no recipe {name!r}{did_you_mean(stem, stems)}: choose from {', '.join(stems)}")
+
+
+def title_of(path: Path) -> str:
+    """The first line of a recipe's docstring, after its number. Reading it needs no import."""
+    return path.read_text("utf-8").partition("\n")[0].strip('"').partition(" ")[2]
 
 
 def find_recipes(names: str) -> list[Path]:

@@ -1,12 +1,26 @@
-"""Makes `import kernel_cookbook` load ../common when a recipe runs as a script from a plain clone."""
+"""Makes `import kernel_cookbook` load ../common when a recipe runs as a script from a plain clone.
+
+Run itself, it is the `kernel-cookbook` command with nothing installed: python recipes/kernel_cookbook.py --help
+"""
 
 import importlib.util
 import sys
 from pathlib import Path
 
-spec = importlib.util.spec_from_file_location(__name__, Path(__file__).resolve().parents[1] / "common/__init__.py")
-sys.modules[__name__] = importlib.util.module_from_spec(spec)
+above = Path(__file__).resolve().parents[1]
+package = above if (above / "__init__.py").exists() else above / "common"  # installed, or in a clone
+spec = importlib.util.spec_from_file_location("kernel_cookbook", package / "__init__.py")
+sys.modules["kernel_cookbook"] = importlib.util.module_from_spec(spec)
+
+# When a recipe is the program, Ctrl-C ends it in one line from here on, even while torch is being imported.
+program = getattr(sys.modules["__main__"], "__file__", None)
+if program and Path(program).resolve().parent == Path(__file__).resolve().parent:
+    importlib.import_module("kernel_cookbook.failures").take_over_process()
+
 try:
-    spec.loader.exec_module(sys.modules[__name__])
+    spec.loader.exec_module(sys.modules["kernel_cookbook"])
 except ModuleNotFoundError as missing:
     sys.exit(str(missing))
+
+if __name__ == "__main__":
+    importlib.import_module("kernel_cookbook.cli").start()

@@ -1,6 +1,6 @@
 """Prints the path of a Python that has the packages: this one if it does, else .venv, set up first if need be.
 
-Usage: bootstrap.py [--tests]. It uses the standard library alone, and the network only to install.
+Usage: bootstrap.py [--tests] [--no-install]. It uses the standard library alone, and the network only to install.
 """
 
 import ctypes
@@ -16,11 +16,12 @@ ROOT = Path(__file__).resolve().parents[1]
 VENV = ROOT / ".venv"
 VENV_PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
-MODULES = ["torch", "numpy", "rich", "huggingface_hub", "safetensors", "tokenizers"]
+MODULES = ["torch", "numpy", "rich", "huggingface_hub", "safetensors", "tokenizers", "jinja2", "matplotlib"]
 TEST_MODULES = ["hypothesis", "pytest", "xdist", "transformers"]
 CUDA_13_PACKAGES = ("cuda-bindings", "nvidia-cuda-nvrtc", "cupy-cuda13x")
 CUDA_12_PACKAGES = ["cuda-bindings>=12.8,<13", "nvidia-cuda-nvrtc-cu12", "cupy-cuda12x>=14"]
 LAST_TORCH_FOR_CUDA_12 = "torch<2.11"  # PyPI's later builds need a CUDA 13 driver
+WINDOWS_TORCH = "https://download.pytorch.org/whl/"  # PyPI's torch for Windows has no CUDA
 
 
 def driver_cuda_major() -> int | None:
@@ -55,6 +56,13 @@ def requirements_for(torch_cuda: str, tests: bool) -> list[str]:
     return lines
 
 
+def torch_build_for(driver: int | None, windows: bool) -> list[str]:
+    """What to tell pip, so that it picks a torch that this driver can run."""
+    if driver and windows:
+        return ["--index-url", WINDOWS_TORCH + ("cu128" if driver == 12 else "cu130")]
+    return [LAST_TORCH_FOR_CUDA_12] if driver == 12 else []
+
+
 def set_up_venv(tests: bool) -> None:
     def install(*requirements: str) -> None:
         subprocess.run([VENV_PYTHON, "-m", "pip", "install", *requirements], stdout=sys.stderr, check=True)
@@ -63,7 +71,7 @@ def set_up_venv(tests: bool) -> None:
     if not VENV_PYTHON.exists():
         venv.create(VENV, with_pip=True)
     torch = [line for line in read_requirements("requirements.txt") if re.match(r"torch\b", line)]
-    install(*torch, "numpy", *([LAST_TORCH_FOR_CUDA_12] if driver_cuda_major() == 12 else []))
+    install(*torch, "numpy", *torch_build_for(driver_cuda_major(), windows=os.name == "nt"))
     ask = [str(VENV_PYTHON), "-c", "import torch; print(torch.version.cuda)"]
     install(*requirements_for(subprocess.check_output(ask, text=True), tests))
 
@@ -75,6 +83,9 @@ def main(flags: list[str]) -> None:
     # On macOS nothing that pip installs would help; the cookbook itself says what does.
     if sys.platform == "darwin" or has_packages(tests):
         print(sys.executable)
+        return
+    if "--no-install" in flags:
+        print(VENV_PYTHON if VENV_PYTHON.exists() else sys.executable)
         return
     if not VENV_PYTHON.exists() or subprocess.run([VENV_PYTHON, __file__, "--probe", *flags]).returncode:
         try:

@@ -1,6 +1,7 @@
 """Runs mypy on the source, or on the files named. mypy must see common/ under its installed name."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,7 +18,10 @@ def main(names: list[str]) -> int:
     ]
     with tempfile.TemporaryDirectory() as folder:
         link = Path(folder, "kernel_cookbook")
-        link.symlink_to(ROOT / "common")
+        try:
+            link.symlink_to(ROOT / "common")
+        except OSError:  # on Windows, links need a privilege
+            shutil.copytree(ROOT / "common", link)
         paths = [str(file).replace(str(ROOT / "common"), str(link)) for file in files]
         command = [sys.executable, "-m", "mypy", "--explicit-package-bases", *paths]
         roots = os.pathsep.join([folder, str(ROOT / "tools")])

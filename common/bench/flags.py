@@ -2,15 +2,24 @@
 
 import argparse
 import inspect
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from ..cards import SIMULATED_CARDS
+from ..cards import SIMULATED_CARDS, default_device
+from ..diagnosis import UnusableGpuWarning
+from ..terminal import Parser
 from .ladder import DTYPE_NAMES, Case, Ladder, Recipe, Rung
 
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items() if dtype.is_floating_point}
+
+
+def add_device_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--simulate", action="store_true", help="run on the simulator even if there is a GPU")
+    add("--arch", choices=SIMULATED_CARDS, help="simulate this card (default when simulating: sm_90)")
 
 
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
@@ -19,8 +28,7 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
     add("--check", action="store_true", help="verify on small, awkward cases; time nothing")
     add("--full", action="store_true", help="time the large shapes, against all peers (for a 40 GB card)")
     add("--compile", action="store_true", help="include the peers that need torch.compile")
-    add("--simulate", action="store_true", help="run on the simulator even if there is a GPU")
-    add("--arch", choices=SIMULATED_CARDS, help="simulate this card (default when simulating: sm_90)")
+    add_device_flags(parser)
     add("--lines", action="store_true", help="simulate, and list the source lines that waste the most")
 
 
@@ -36,9 +44,7 @@ def make_parser(recipe: Recipe, description: str) -> argparse.ArgumentParser:
         f"  sizes: {', '.join(_size_names(ladder))}"
         for ladder in recipe.ladders
     )
-    parser = argparse.ArgumentParser(
-        description=description, epilog=epilog, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = Parser(description=description, epilog=epilog, formatter_class=argparse.RawDescriptionHelpFormatter)
     add_run_flags(parser)
     add = parser.add_argument
     add("--rung", type=lambda names: names.split(","), metavar="NAME,...", help="run only these rungs")
@@ -52,9 +58,11 @@ def make_parser(recipe: Recipe, description: str) -> argparse.ArgumentParser:
 
 
 def device_for(flags: argparse.Namespace) -> torch.device:
-    if flags.simulate or flags.arch or flags.lines or not torch.cuda.is_available():
+    if flags.simulate or flags.arch or flags.lines:
         return torch.device("cpu")
-    return torch.device("cuda", torch.cuda.current_device())
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UnusableGpuWarning)  # a run says so in its first line
+        return default_device()
 
 
 def select(recipe: Recipe, flags: argparse.Namespace) -> list[tuple[Ladder, list[Rung]]]:

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -63,11 +64,24 @@ def run_jobs(jobs: Sequence[Job], console: Console, parallel: bool) -> Iterator[
 
 
 def _together(jobs: Sequence[Job]) -> Generator[None, None, None]:
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_AT_ONCE))
-    try:
-        yield from pool.map(lambda job: _finish(job, _start(job)), jobs)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    started: list[subprocess.Popen[bytes]] = []
+    lock, stopped = threading.Lock(), threading.Event()
+
+    def work(job: Job) -> None:
+        with lock:  # so that none starts after the others were killed
+            if stopped.is_set():
+                return
+            started.append(process := _start(job))
+        _finish(job, process)
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_AT_ONCE)) as pool:
+        try:
+            yield from pool.map(work, jobs)
+        finally:
+            with lock:
+                stopped.set()
+                for process in started:
+                    process.kill()
 
 
 def _one_by_one(jobs: Sequence[Job]) -> Generator[None, None, None]:

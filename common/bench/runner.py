@@ -1,8 +1,10 @@
 """Runs one recipe from the command line."""
 
+import argparse
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -12,6 +14,8 @@ from rich.console import Console
 from .. import simulator
 from ..cards import simulating
 from ..compiler import CompileError
+from ..diagnosis import UnusableGpuWarning, unusable_gpu
+from ..failures import explained
 from ..kernel import planning, precompile
 from . import display, measure, record
 from .flags import adjust, device_for, make_parser, select
@@ -29,26 +33,29 @@ def main(recipe: Recipe) -> NoReturn:
 def run(recipe: Recipe, path: Path, doc: str, arguments: Sequence[str]) -> int:
     title = doc.partition("\n")[0]
     flags = make_parser(recipe, title).parse_args(arguments)
-    session = Session(device_for(flags), flags)
-    try:
-        with simulating(flags.arch), torch.no_grad():
+
+    def command() -> int:
+        with session_for(flags) as session:
             return _run(recipe, path, title, session, display.make_console())
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
-        return 130
-    except torch.OutOfMemoryError:
-        print("error: out of GPU memory; choose a smaller --shape, or leave out --full", file=sys.stderr)
-    except (ValueError, OSError, ModuleNotFoundError) as error:
-        print(f"error: {error}", file=sys.stderr)
-    return 2
+
+    return explained(command)
+
+
+@contextmanager
+def session_for(flags: argparse.Namespace) -> Iterator[Session]:
+    with simulating(flags.arch), torch.no_grad():
+        warnings.filterwarnings("ignore", category=UnusableGpuWarning)  # `describe` says it
+        yield Session(device_for(flags), flags)
 
 
 def describe(session: Session) -> str:
     card = session.card
     if not session.simulated:
         return f"Running on {card.name} (sm_{card.arch})."
-    why = "" if torch.cuda.is_available() else "torch finds no GPU. "
-    return f"{why}Simulating the {card.name} (sm_{card.arch}) on the CPU: real kernels, small shapes, no timing."
+    how = f"Simulating the {card.name} (sm_{card.arch}) on the CPU: real kernels, small shapes, no timing."
+    if reason := unusable_gpu():
+        return f"{reason}\n{how}"
+    return how if torch.cuda.is_available() else f"No GPU was found. {how}"
 
 
 def _run(recipe: Recipe, path: Path, title: str, session: Session, console: Console) -> int:
@@ -59,7 +66,7 @@ def _run(recipe: Recipe, path: Path, title: str, session: Session, console: Cons
     if recipe.demo and recipe.demo(session):
         return 0
     console.print(title, style="bold")
-    console.print(describe(session))
+    console.print(describe(session), soft_wrap=True)
     result = RecipeResult()
     precompile(
         call

@@ -1,0 +1,69 @@
+"""`kernel-cookbook doctor`: prints what is installed and what to mend, then tries one kernel."""
+
+import platform
+import sys
+import warnings
+
+from . import diagnosis, driver
+from .compiler import cache_folder
+from .diagnosis import Package
+from .environment import NO_NVRTC_ON_MACOS
+from .failures import first_line
+from .terminal import printable
+
+
+def doctor() -> int:
+    """Returns 1 if anything needs mending, else 0."""
+    if sys.platform == "darwin":
+        raise ModuleNotFoundError(NO_NVRTC_ON_MACOS)
+    found = driver.ask()
+    gpus = [f"{gpu.name} (sm_{gpu.arch})" for gpu in found.gpus]
+    _show("Python", f"{platform.python_version()} on {platform.system()}, {sys.executable}")
+    _show("GPU", ", ".join(gpus) or ("present but unusable" if found.fault else "none"))
+    _show("driver", f"for CUDA up to {found.cuda[0]}.{found.cuda[1]}" if found.cuda else "none")
+    setup = diagnosis.examine(found)
+    _show("torch", _describe(setup.torch))
+    _show("CuPy", _describe(setup.cupy) + ("" if gpus or setup.cupy.version else "; only a GPU needs it"))
+    _show("NVRTC", setup.nvrtc.version or setup.nvrtc.fault)
+    _show("cache", str(cache_folder()))
+
+    problems = diagnosis.problems(setup)
+    print()
+    if (gpus or found.fault) and any(problem.blocks for problem in problems):
+        print(f"{f'The {found.gpus[0].name}' if gpus else 'An NVIDIA GPU'} is present but unusable.")
+    for problem in problems:
+        print(printable(f"Problem: {problem.what}.\n  {problem.remedy}"))
+    if setup.torch.version is None or setup.nvrtc.version is None:
+        return 1
+    on_gpu = bool(gpus) and not any(problem.blocks for problem in problems)
+    fault = _try_a_kernel("cuda" if on_gpu else "cpu")
+    where = "the GPU" if on_gpu else "the simulator"
+    print(printable(f"A test kernel FAILED on {where}: {fault}" if fault else f"A test kernel ran on {where}."))
+    return 1 if problems or fault else 0
+
+
+def _show(name: str, text: str) -> None:
+    print(f"{name:8}{printable(text)}", flush=True)  # in case the next import kills the process
+
+
+def _describe(package: Package) -> str:
+    if package.version is None:
+        return package.fault
+    return f"{package.version}, " + (
+        f"for CUDA {package.cuda[0]}.{package.cuda[1]}" if package.cuda else "no CUDA"
+    )
+
+
+def _try_a_kernel(device: str) -> str | None:
+    """What went wrong, if anything did."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            import torch
+
+            from .api import softmax
+
+            row = softmax(torch.zeros(1, 4, device=device))[0].tolist()
+    except Exception as error:
+        return first_line(error)
+    return None if row == [0.25] * 4 else f"the softmax of four zeros came out as {row}"
