@@ -4,6 +4,7 @@ Models make the same masks for it as for SDPA. Each mask is compared, entry by e
 for a range of keys, so none is ever approximated.
 """
 
+import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,8 @@ from .api import flash_attention
 from .nn import autocast
 
 NAME = "kernel_cookbook"
-UNSUPPORTED = ("softcap", "s_aux", "position_bias", "head_mask")  # each would change the scores or the weights
+# Options that some models pass, each of which would change the scores or the weights.
+UNSUPPORTED = ("softcap", "s_aux", "sinks", "position_bias", "head_mask", "indices", "block_indices")
 ADVICE = 'use attn_implementation="sdpa" or "eager"'
 
 
@@ -32,11 +34,30 @@ def register() -> None:
     AttentionMaskInterface.register(NAME, make_mask)
 
 
-def make_mask(*arguments: Any, **options: Any) -> Any:
-    mask = sdpa_mask(*arguments, **options)
+def make_mask(*arguments: Any, config: Any = None, **options: Any) -> Any:
+    if config is not None and not _calls_attention(type(config.get_text_config()).__module__):
+        raise ValueError(
+            f"{config.model_type} models compute attention in their own way, which {NAME} cannot replace: use"
+            ' attn_implementation="eager"'
+        )
+    mask = sdpa_mask(*arguments, config=config, **options)
     if mask is not None and not torch.compiler.is_compiling():
         mask.kernel_cookbook_keys = []  # it lives for one forward pass: the first layer reads it for all
     return mask
+
+
+@torch.compiler.assume_constant_result
+def _calls_attention(config_module: str) -> bool:
+    """Whether a family's layers would call `attention` as they call SDPA.
+
+    transformers lets any model take our name. One with attention of its own, like BLOOM, then gets masks that it
+    misreads, and gives wrong results. Only the families that come with transformers can be recognised.
+    """
+    source = sys.modules.get(config_module.replace(".configuration_", ".modeling_"))
+    if source is None or not config_module.startswith("transformers.models."):
+        return True
+    classes = [value for value in vars(source).values() if isinstance(value, type)]
+    return "ALL_ATTENTION_FUNCTIONS" in vars(source) and any(getattr(c, "_supports_sdpa", False) for c in classes)
 
 
 def attention(
@@ -62,6 +83,8 @@ def attention(
     if attention_mask is not None:
         keys = _keys_of(attention_mask, len(query), Nq, key.shape[2])
     elif Nq > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+        if key.shape[2] < Nq:
+            raise ValueError(f"{NAME} attention cannot line up {Nq} causal queries with fewer keys: {ADVICE}")
         keys = Keys(True, None, None)
         key, value = key[:, :, :Nq], value[:, :, :Nq]  # any further rows are the unused part of a static cache
     else:
@@ -80,8 +103,9 @@ def _keys_of(mask: Tensor, B: int, Nq: int, Nk: int) -> Keys:
 
 
 def _read(mask: Tensor, B: int, Nq: int, Nk: int) -> Keys:
-    if mask.dim() != 4 or mask.shape[-1] != Nk:
-        raise ValueError(f"the attention mask must have shape [B, 1, {Nq}, {Nk}], not {list(mask.shape)}")
+    """Guesses each sequence's range of keys from its last query, and then checks the guess on all the others."""
+    if mask.dim() != 4 or len(mask) not in (1, B) or mask.shape[2] not in (1, Nq) or mask.shape[3] != Nk:
+        raise ValueError(f"the attention mask must have shape [{B}, 1, {Nq}, {Nk}], not {list(mask.shape)}")
     if mask.is_floating_point():
         if mask.requires_grad or not ((mask == 0) | (mask <= torch.finfo(mask.dtype).min)).all():
             raise ValueError(f"{NAME} attention cannot add this mask's biases to the scores: {ADVICE}")

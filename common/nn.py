@@ -1,4 +1,4 @@
-"""The public functions as torch modules. Under autocast they compute in its dtype, as torch.nn.Linear does."""
+"""The public functions as torch modules. Under autocast, products take its dtype and norms do not, as in torch."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from . import api
-from .inputs import FLOAT_DTYPES
+from .inputs import FLOAT_DTYPES, check_counts, check_tensors
 
 __all__ = ["FlashAttention", "FusedLayerNormLinear", "FusedRMSNormLinear", "Int8Linear"]
 
@@ -25,15 +25,21 @@ class FlashAttention(Module):
     ) -> Tensor:
         """kv_start and kv_end have the leading dimensions as their shape."""
         q, k, v = autocast(q, k, v)
-        if not all(isinstance(x, Tensor) for x in (q, k, v)) or q.dim() == 4 or q.dim() < 3:
+        if not isinstance(q, Tensor) or q.dim() == 4:
             return api.flash_attention(
                 q, k, v, causal=self.causal, scale=self.scale, kv_start=kv_start, kv_end=kv_end
             )
-        if not q.shape[:-3] == k.shape[:-3] == v.shape[:-3]:
+        bounds = {name: x for name, x in (("kv_start", kv_start), ("kv_end", kv_end)) if x is not None}
+        check_tensors(q=q, k=k, v=v, **bounds)
+        leading = q.shape[:-3]
+        if not (q.dim() == k.dim() == v.dim() >= 3 and leading == k.shape[:-3] == v.shape[:-3]):
             shapes = ", ".join(str(list(x.shape)) for x in (q, k, v))
-            raise ValueError(f"q, k and v must agree in all but their last three dimensions, not be {shapes}")
+            raise ValueError(f"q, k and v must be [..., H, N, d] with the same leading dimensions, not {shapes}")
+        for name, bound in bounds.items():
+            if bound.shape != leading:
+                raise ValueError(f"{name} must have q's leading shape {list(leading)}, not {list(bound.shape)}")
         batched = [x[None].flatten(0, -4) for x in (q, k, v)]
-        start, end = (bound.flatten() if isinstance(bound, Tensor) else bound for bound in (kv_start, kv_end))
+        start, end = (None if bound is None else bound.flatten() for bound in (kv_start, kv_end))
         out = api.flash_attention(*batched, causal=self.causal, scale=self.scale, kv_start=start, kv_end=end)
         return out.view(q.shape)
 
@@ -53,6 +59,7 @@ class Int8Linear(Module):
 
     def __init__(self, d_in: int, d_out: int, bias: bool = True, *, device: Any = None, dtype: Any = None) -> None:
         super().__init__()
+        check_counts(0, d_in=d_in, d_out=d_out)
         self.register_buffer("weight", torch.zeros(d_out, d_in, dtype=torch.int8, device=device))
         self.register_buffer("weight_scale", torch.ones(d_out, dtype=torch.float32, device=device))
         self.register_buffer("bias", torch.zeros(d_out, dtype=dtype, device=device) if bias else None)
@@ -80,6 +87,15 @@ class Int8Linear(Module):
             self.weight_scale = scale.to(self.weight_scale.device)
         return self
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        """Behind load_state_dict, which would cast a floating-point weight to int8 without a word."""
+        weight = state_dict.get(prefix + "weight")
+        if isinstance(weight, Tensor) and weight.dtype != torch.int8:
+            raise TypeError(
+                f"{prefix}weight is {weight.dtype}, not int8: load it into a torch.nn.Linear, and call from_linear"
+            )
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
     def extra_repr(self) -> str:
         return _describe(self.weight, self.bias)
 
@@ -89,10 +105,21 @@ class _NormLinear(Module):
 
     def __init__(self, d_in: int, d_out: int, bias: bool, eps: float, device: Any, dtype: Any) -> None:
         super().__init__()
+        check_counts(0, d_in=d_in, d_out=d_out)
         linear = torch.nn.Linear(d_in, d_out, bias, device, dtype)  # for its initial values
         self.gamma = Parameter(torch.ones(d_in, device=device, dtype=dtype))
         self.weight, self.eps = linear.weight, eps
         self.register_parameter("bias", linear.bias)
+
+    def _compute(
+        self, fused: Callable[..., Tensor], norm: Callable[..., Tensor], x: Tensor, *affine: Tensor
+    ) -> Tensor:
+        dtype = _autocast_dtype(x)
+        if dtype and isinstance(x, Tensor) and x.dtype != dtype and x.dtype in FLOAT_DTYPES:
+            # Rounded before the norm, x could overflow, or lose all that sets it apart from its mean.
+            normed = norm(x.float(), *[parameter.float() for parameter in affine], eps=self.eps)
+            return api.linear(*autocast(normed, self.weight, self.bias))
+        return fused(*autocast(x, *affine, self.weight, self.bias), eps=self.eps)
 
     def extra_repr(self) -> str:
         return f"{_describe(self.weight, self.bias)}, eps={self.eps}"
@@ -107,7 +134,7 @@ class FusedRMSNormLinear(_NormLinear):
         super().__init__(d_in, d_out, bias, eps, device, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        return api.rms_norm_linear(*autocast(x, self.gamma, self.weight, self.bias), eps=self.eps)
+        return self._compute(api.rms_norm_linear, api.rms_norm, x, self.gamma)
 
 
 class FusedLayerNormLinear(_NormLinear):
@@ -120,7 +147,7 @@ class FusedLayerNormLinear(_NormLinear):
         self.beta = Parameter(torch.zeros(d_in, device=device, dtype=dtype))
 
     def forward(self, x: Tensor) -> Tensor:
-        return api.layer_norm_linear(*autocast(x, self.gamma, self.beta, self.weight, self.bias), eps=self.eps)
+        return self._compute(api.layer_norm_linear, api.layer_norm, x, self.gamma, self.beta)
 
 
 def autocast(*tensors: Any) -> Any:

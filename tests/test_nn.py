@@ -32,10 +32,19 @@ def test_a_fused_layer_is_a_norm_and_a_linear_layer(kind, device):
     for rows in (x, x[0, 0], x[:0]):
         assert_close(layer(rows), reference(original, rows), atol=1e-5, rtol=1e-5)
     with torch.autocast(device.type, torch.float16):
-        y = layer(x)
+        y = layer(x.half())
     assert_close(y, reference(original, x).half(), atol=1e-2, rtol=1e-2)
     with pytest.raises(NotImplementedError, match="no backward pass"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_autocast_does_not_round_the_input_of_a_norm(kind, device):
+    make, reference = LAYERS[kind]
+    layer, x = make(32, 5, device=device), 1e5 + 1e3 * torch.randn(3, 32, device=device)  # infinite in fp16
+    with torch.autocast(device.type, torch.float16):
+        y = layer(x)
+    assert_close(y, reference(layer, x).half(), atol=1e-2, rtol=1e-2)
 
 
 def test_int8_linear_is_close_to_its_original_and_can_be_saved(device):
@@ -49,6 +58,13 @@ def test_int8_linear_is_close_to_its_original_and_can_be_saved(device):
     assert_close(y, layer(x).half())
     with pytest.raises(NotImplementedError, match="no backward pass"):
         layer(x.requires_grad_()).sum().backward()
+
+
+def test_int8_linear_refuses_a_weight_that_was_never_quantised():
+    model = torch.nn.Sequential(kc.nn.Int8Linear(32, 5))
+    with pytest.raises(TypeError, match=r"0\.weight is torch.float32, not int8"):
+        model.load_state_dict(torch.nn.Sequential(torch.nn.Linear(32, 5)).state_dict(), strict=False)
+    assert not model[0].bias.any()
 
 
 def test_int8_scales_stay_fp32(device):
@@ -66,6 +82,17 @@ def test_attention_takes_any_leading_dimensions(leading, device):
     assert_close(layer(q, k, v), expected, atol=1e-4, rtol=1e-4)
     with torch.autocast(device.type, torch.float16):
         assert_close(layer(q, k, v.half()), expected.half(), atol=1e-2, rtol=1e-2)
+
+
+def test_key_ranges_have_the_leading_shape(device):
+    layer, x = kc.nn.FlashAttention(), torch.randn(2, 3, 1, 6, 32, device=device)
+    start = torch.arange(6, device=device).view(2, 3)
+    out = layer(x, x, x, kv_start=start, kv_end=start + 1)  # one key each
+    assert_close(out, x.take_along_dim(start.view(2, 3, 1, 1, 1), 3).expand_as(x))
+    with pytest.raises(ValueError, match=r"kv_end must have q's leading shape \[2, 3\]"):
+        layer(x, x, x, kv_end=start.T)
+    with pytest.raises(ValueError, match="same leading dimensions"):
+        layer(x[0, 0], x[0, 0, 0], x[0, 0, 0])
 
 
 def models(kind, device):
@@ -113,3 +140,27 @@ def test_what_the_kernel_cannot_express_is_an_error():
         model(ids, attention_mask=torch.randn(1, 1, 4, 4))
     with pytest.raises(ValueError, match="dropout"):
         model.train()(ids)
+
+
+@pytest.mark.parametrize(
+    ("keys", "options", "message"),
+    [
+        (4, {"indices": torch.zeros(1)}, "this model's indices"),
+        (4, {"sinks": torch.zeros(1)}, "this model's sinks"),
+        (4, {"attention_mask": torch.ones(3, 1, 4, 4, dtype=torch.bool)}, r"shape \[2, 1, 4, 4\]"),
+        (2, {}, "4 causal queries with fewer keys"),
+    ],
+)
+def test_what_a_layer_may_ask_for_is_never_ignored(keys, options, message):
+    pytest.importorskip("transformers")
+    from kernel_cookbook.hf_attention import attention
+
+    q = torch.zeros(2, 1, 4, 8)
+    with pytest.raises(ValueError, match=message):
+        attention(torch.nn.Module(), q, q[:, :, :keys], q[:, :, :keys], **{"attention_mask": None, **options})
+
+
+def test_a_model_with_attention_of_its_own_is_refused():
+    """It would take the absence of a mask to mean that every token sees the future."""
+    with pytest.raises(ValueError, match="bloom models compute attention in their own way"):
+        next(models("bloom", "cpu"))(torch.ones(1, 4, dtype=torch.int64))
