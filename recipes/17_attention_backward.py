@@ -1,7 +1,7 @@
 """17 Attention backward: the gradients of attention, again without storing the N x N scores.
 
-Problem   Given dO, the gradient of a loss by recipe 01's output, find dQ, dK and dV. Shapes, dtypes and masks are
-          recipe 01's. A gradient may also arrive through L, the log-sum-exp that the forward pass returns.
+Problem   Given dO, a loss's gradient with respect to recipe 01's output, find dQ, dK and dV. Shapes, dtypes and
+          masks are recipe 01's. A gradient dL may also arrive through L, the forward pass's log-sum-exp.
 
               dV = P^T dO      dP = dO V^T      dS = P * (dP - Delta)      dQ = scale dS K      dK = scale dS^T Q
 
@@ -11,7 +11,7 @@ Cost      Autograd keeps P from the forward pass, and writes and reads dP and dS
 Idea      Two numbers a query make every tile independent of the others. L gives P with no maximum and no sum. And
           softmax's gradient needs Delta = rowsum(P * dP), which equals rowsum(dO * O): d terms in place of N.
 
-              Delta = rowsum(dO * O) - dL                         as L's gradient by S is P
+              Delta = rowsum(dO * O) - dL                         a score moves L by its P, so dS gains P * dL
               for each tile K_j, V_j of Bc keys, in parallel:
                   for each tile Q_i, dO_i of Br queries:
                       P = exp(scale * Q_i K_j^T - L_i);   dS = P * (dO_i V_j^T - Delta_i)
@@ -31,11 +31,12 @@ Paper     Dao 2023, FlashAttention-2, Algorithm 2 and section 3.2       https://
 
           With grouped heads the paper sums dK and dV over copies afterwards. Here a block visits all the query
           heads of its KV head, so there are no copies.
-Borrows   From recipe 01: the arguments and their checks, `Head` (the masks), and the forward pass.
+Borrows   From recipe 01: the arguments and their checks, `Head` (the masks), the swizzle, the forward pass.
 Limits    First derivatives only. Tensor cores take 16-bit inputs with d a multiple of 8 up to 128; rung 1 takes
           all the rest, slowly. Atomics land in any order, so the last bit of dQ may vary from run to run: under
           torch.use_deterministic_algorithms(True) the key tiles take turns, which is slower. Few KV heads and
-          short sequences make too few blocks. On an H100, cuDNN uses wgmma and TMA, and is well ahead.
+          short sequences make too few blocks. L is one fp32 number, so P is off by about |L| / 2^23, which shows
+          once scores reach the thousands. On an H100, cuDNN uses wgmma and TMA, and is well ahead.
 Try       1. In `gradients_mma`, delete the barrier before `add_to_dQ`, and run with --simulate: it names the race.
           2. Set DS_PITCH to Br, and run with --simulate: bank conflicts appear.
           3. In `row_terms`, store 0 for delta, as if softmax had no denominator. Every rung fails its check.
@@ -62,10 +63,11 @@ from torch.nn.attention import SDPBackend
 forward = load_recipe("01")
 
 Gradients = tuple[Tensor, Tensor, Tensor]  # dq, dk, dv
+NAMES = ("dq", "dk", "dv", "out")
 
 
 class Backward(NamedTuple):
-    """The arguments of every rung: recipe 01's `Attention`, its two results, and the gradients by them."""
+    """The arguments of every rung: recipe 01's `Attention`, its two results, and their gradients."""
 
     a: Any
     out: Tensor
@@ -393,23 +395,6 @@ def plain(g: Backward) -> Gradients:
 MMA_TILES = Snippet(
     r"""
 constexpr int THREADS = WARPS * WARP_SIZE;
-constexpr int CHUNK = 8;           // elements in 16 bytes
-constexpr int CHUNKS = D / CHUNK;  // in a row
-
-// Tiles are swizzled as in recipe 01's rung 5.
-__device__ T* chunk_at(T* tile, int row, int chunk) {
-    return tile + row * D + (chunk ^ (row & 7)) * CHUNK;
-}
-
-// The address that this lane gives ldmatrix for the 16 x 16 square at (row, column), as in recipe 01.
-template <bool ROW_BY_ROW = false>
-__device__ T* square_at(T* tile, int row, int column) {
-    int block = lane_id() / 8;
-    int down = ROW_BY_ROW ? block / 2 : block % 2;
-    int right = ROW_BY_ROW ? block % 2 : block / 2;
-    T* within_period = chunk_at(tile, 8 * down + lane_id() % 8, column % 64 / CHUNK + right);
-    return within_period + (row * D + column / 64 * 64);
-}
 
 // Starts copying ROWS rows of a matrix, from `top` on, into a tile.
 template <int ROWS>
@@ -503,7 +488,7 @@ __device__ void add_product(Fragments<SLICES, D / 8>& C, const Fragments<SLICES,
     }
 }
 """,
-    uses=[ROWS],
+    uses=[ROWS, forward.SWIZZLE],
 )
 
 SUMS = Snippet(r"""
@@ -581,6 +566,10 @@ gradients_mma(const T* q, const T* k, const T* v, const i64* kv_start, const i64
 
     // Under a causal mask the first tiles have the most work, and one that starts late ends alone. So TOGETHER
     // heads at a time, few enough to stay in L2, start with their first tiles.
+    //
+    //      block      0 1 2 3   4 5 6 7   8 9 ...        with two tiles a head
+    //      KV head    0 1 2 3   0 1 2 3   4 5
+    //      tile       0 0 0 0   1 1 1 1   0 0
     int earlier_heads = blockIdx.x / (TOGETHER * tiles) * TOGETHER;
     int heads = min(TOGETHER, gridDim.x / tiles - earlier_heads);
     int turn = blockIdx.x - earlier_heads * tiles;
@@ -745,6 +734,7 @@ def tensor_cores(g: Backward, pipelined: bool = True, deterministic: bool = Fals
             Bc=Bc,
             WARPS=warps,
             STAGES=stages,
+            SWIZZLED=True,
         )
     ROUND_DQ(B * Hq * padded_Nq // 16, 2 * D, (dq_sums, dq, padded_Nq, Nq, d, g.a.scale), T=T, D=D)
     return dq, dk, dv
@@ -800,26 +790,34 @@ def forward_and_backward(g: Backward) -> Gradients:
 def inputs(dtype: torch.dtype, device: torch.device, **sizes: Any) -> tuple[Backward]:
     """A padded case, which no peer takes anyway, also gets a gradient through L."""
     (a,) = forward.inputs(dtype, device, **sizes)
+    if a.k.shape[2] == 1:
+        raise ValueError("with one key dq and dk are zero, and have no relative error: choose at least two")
     out, lse = dispatch.flash_attention(*a[:3], return_lse=True, **options_of(a))
     return (Backward(a, out, lse, torch.randn_like(out), torch.randn_like(lse) if sizes.get("padded") else None),)
 
 
 def verifier(g: Backward) -> Judge:
-    """A reference must have the same rounded inputs, and O is one. Its rounding moves Delta, as a gradient through
-    L does, so autograd is given that gradient too. O itself is held to the forward pass's bound."""
+    """Holds the gradients to float64 autograd in two ways, and O to the formula, each at the dtype's own bound.
+
+    As a whole, by its norm, a gradient must match plain autograd. Element by element it cannot, nor does SDPA's:
+    Delta comes from the ROUNDED O, and for a query with few keys that alone moves dQ and dK past the bound. But O
+    is an input, which a reference must share. An error in Delta acts as a gradient through L does, so for the
+    check of each element autograd is given that gradient too.
+    """
     exact = forward.reference(g.a)
     shift = ((exact - g.out) * g.d_out).sum(-1)
-    expected = reference(g._replace(d_lse=shift if g.d_lse is None else shift + g.d_lse))
+    autograd, given_out = reference(g), reference(g._replace(d_lse=shift if g.d_lse is None else shift + g.d_lse))
 
     def judge(gradients: Gradients, slack: float) -> Verdict:
-        verdicts = []
-        for name, got, want in zip(
-            ("dq", "dk", "dv", "out"), (*gradients, g.out), (*expected, exact), strict=True
-        ):
+        bound, verdicts = slack * BOUNDS[g.out.dtype], []
+        for name, got, want in zip(NAMES, (*gradients, g.out), (*given_out, exact), strict=True):
             try:
-                verdicts.append(compare(got, want, slack * BOUNDS[got.dtype]))
+                verdicts.append(compare(got, want, bound))
             except Mismatch as mismatch:
                 raise Mismatch(f"{name}: {mismatch}") from None
+        for name, got, want in zip(NAMES, gradients, autograd):
+            if (error := (got - want).norm()) > bound * want.norm():
+                raise Mismatch(f"{name} is off by {error / want.norm():.1e} of its norm, bound {bound:.1e}")
         return max(verdicts[:3], key=lambda verdict: verdict.error)
 
     return judge

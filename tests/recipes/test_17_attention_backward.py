@@ -39,9 +39,11 @@ def backward(g):
 
 
 def check(g, run=backward):
-    """Against autograd alone, which never sees `out`: its rounding is allowed for by a second bound."""
+    """The ladder's checks, and a third: at these lengths each element is within the two passes' bounds together
+    of an autograd that never sees `out`."""
     gradients = run_guarded(run, g)
     assert all(x.dtype == g.out.dtype and x.is_contiguous() for x in gradients)
+    recipe.verifier(g)(gradients, 1.0)
     for got, expected in zip(gradients, recipe.reference(g), strict=True):
         compare(got, expected, 2 * BOUNDS[got.dtype])
     return gradients
@@ -81,6 +83,43 @@ def test_the_verifier_does_not_excuse_a_wrong_forward_pass():
     g.out.add_(0.01)
     with pytest.raises(Mismatch, match="out: element"):
         recipe.verifier(g)(backward(g), 1.0)
+
+
+def test_the_verifier_does_not_excuse_small_errors_of_the_forward_pass_that_add_up():
+    """Each element of `out` is within its bound, but all err with the sign of d_out."""
+    q, k, v = qkv("cpu", torch.float32)
+    g = after_forward(q, k, v + 3)._replace(d_lse=None)
+    g.out.add_(BOUNDS[torch.float32] * g.out.abs() * g.d_out.sign())
+    with pytest.raises(Mismatch, match=r"dq is off by .* of its norm"):
+        recipe.verifier(g)(backward(g), 1.0)
+
+
+def test_the_worst_element_is_as_good_as_that_of_torchs_backward_pass(device):
+    g = after_forward(*qkv(device, torch.float16, H=2, Nq=64, Nk=64), causal=True)._replace(d_lse=None)
+    q, k, v = (x.clone().requires_grad_() for x in g.a[:3])
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+    for ours, torchs, exact in zip(backward(g), torch.autograd.grad(out, (q, k, v), g.d_out), recipe.reference(g)):
+        assert compare(ours, exact, 1.0).error <= 1.5 * compare(torchs, exact, 1.0).error
+
+
+@both_paths
+def test_one_key_gets_all_of_d_out_and_its_score_nothing(device, dtype):
+    g = after_forward(*qkv(device, dtype, Nq=1, Nk=1))._replace(d_lse=None)
+    dq, dk, dv = backward(g)
+    compare(dv, g.d_out)
+    assert max(dq.abs().max(), dk.abs().max()) < 1e-5
+    with pytest.raises(ValueError, match="at least two"):
+        recipe.inputs(dtype, device, B=1, H=1, N=1, d=64)
+
+
+@both_paths
+def test_scores_past_the_range_of_fp16(device, dtype):
+    """They are 80000, where L's spacing is 2^-7."""
+    q, k, v = qkv(device, dtype)
+    g = after_forward(q.fill_(100), k.fill_(100), v.fill_(1))._replace(d_lse=None)
+    dq, dk, dv = backward(g._replace(d_out=torch.ones_like(q)))
+    assert not dq.any() and not dk.any()
+    compare(dv, torch.ones_like(v), 2**-7)
 
 
 @both_paths
