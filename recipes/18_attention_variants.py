@@ -39,8 +39,9 @@ Try       1. Run with --shape N=4096. The tokens a step are the same, so flash a
 """
 
 import argparse
+import codecs
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import NamedTuple
@@ -176,11 +177,14 @@ class Model(nn.Module):
 
 
 def read_text(file: Path | None) -> bytes:
-    """By default Python's help topics. They quote each other, so each paragraph is kept only once."""
+    """A file reads the same however Windows saved it. By default Python's help topics, each paragraph once."""
     if file:
-        return file.read_bytes()
+        text = file.read_bytes()
+        if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            text = text.decode("utf-16", errors="replace").encode()
+        return text.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
     paragraphs = (part.strip("\n") for topic in topics.values() for part in topic.split("\n\n"))
-    return "\n\n".join(dict.fromkeys(filter(None, paragraphs))).encode()
+    return "\n\n".join(dict.fromkeys(filter(None, paragraphs))).encode()  # topics quote each other
 
 
 def split_text(text: bytes, setup: Setup) -> tuple[Tensor, Tensor]:
@@ -252,11 +256,13 @@ def as_graph(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
 # ---- The checks ---------------------------------------------------------------------------------------------
 
 
-def gradients(setup: Setup, attend: Attend, ids: Tensor) -> dict[str, Tensor]:
+def gradients(setup: Setup, attend: Attend, parts: Sequence[Tensor]) -> dict[str, Tensor]:
+    """Those of the first step, on a batch that comes in equal parts."""
     model = Model(setup, attend)
-    weights = dict(model.named_parameters())
     with torch.enable_grad():
-        return dict(zip(weights, torch.autograd.grad(LOSS_SCALE * model(ids.long()), list(weights.values()))))
+        for ids in parts:
+            (LOSS_SCALE / len(parts) * model(ids.long())).backward()
+    return {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
 
 
 def checked(row: Row, setup: Setup, got: dict[str, Tensor], expected: dict[str, Tensor]) -> Row:
@@ -287,9 +293,9 @@ WAYS: dict[str, Attend] = {"flash": flash, "naive": naive, "SDPA": sdpa}
 
 def compare_steps(setup: Setup, batch: Tensor, timed: bool) -> Table:
     """One training step each way: its gradients, and if `timed` its memory and its time."""
-    expected = gradients(setup._replace(dtype=torch.float64), naive, batch[:1])
+    expected = gradients(setup._replace(dtype=torch.float64), naive, batch.split(1))  # in parts, to fit in memory
     rows = [Row("flash", "our forward and backward kernels"), Row("naive", role="peer"), Row("SDPA", role="peer")]
-    rows = [checked(row, setup, gradients(setup, WAYS[row.name], batch[:1]), expected) for row in rows]
+    rows = [checked(row, setup, gradients(setup, WAYS[row.name], [batch]), expected) for row in rows]
     if not timed or any(row.status != "ok" for row in rows):
         return Table("training step", str(setup), rows, kind="checked")
     race = Race()
@@ -334,8 +340,9 @@ def ablation(session: Session) -> Iterator[Table | Finding]:
         yield table
         if any(row.status != "ok" for row in table.rows):
             return
+        flash_row, naive_row, _ = table.rows
         losses = {}
-        for row in table.rows[1::-1]:  # naive, then flash
+        for row in (naive_row, flash_row):
             trainer = Trainer(setup, WAYS[row.name], batches[0])
             losses[row.name] = trainer.train(batches)
             line: list[str | int | float] = [f"{setup.variant} {row.name}", setup.N, setup.cache_bytes]

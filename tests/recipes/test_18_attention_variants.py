@@ -51,6 +51,15 @@ def test_the_default_text_repeats_no_paragraph():
     assert len(set(paragraphs)) == len(paragraphs) > 1000
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_file_as_windows_saves_it_reads_the_same(encoding, tmp_path):
+    text, file = "na\u00efve\n\nattention\n", tmp_path / "text.txt"
+    file.write_bytes(("\ufeff" + text.replace("\n", "\r\n")).encode(encoding))
+    assert recipe.read_text(file) == text.encode()
+    file.write_bytes(text.encode("cp1252"))  # no UTF-8, and bytes all the same
+    assert recipe.read_text(file) == text.encode("cp1252")
+
+
 def test_a_model_that_knows_nothing_has_the_perplexity_of_its_vocabulary():
     batches, held_out = recipe.split_text(TEXT, tiny())
     trainer = recipe.Trainer(tiny(), recipe.naive, batches[0])
