@@ -49,9 +49,8 @@ def _show(name: str, text: str) -> None:
 def _describe(package: Package) -> str:
     if package.version is None:
         return package.fault
-    return f"{package.version}, " + (
-        f"for CUDA {package.cuda[0]}.{package.cuda[1]}" if package.cuda else "no CUDA"
-    )
+    build = f"for CUDA {package.cuda[0]}.{package.cuda[1]}" if package.cuda else "without CUDA"
+    return f"{package.version}, {build}"
 
 
 def _try_a_kernel(device: str) -> str | None:

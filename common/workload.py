@@ -11,6 +11,8 @@ from itertools import takewhile
 
 import torch
 
+from .diagnosis import warn_of_unusable_gpu
+
 LIMIT_VARIABLE = "KERNEL_COOKBOOK_SIMULATE_MINUTES"
 DEFAULT_MINUTES = 10.0
 
@@ -62,3 +64,5 @@ def _warn_of_idle_gpu() -> None:
         ours = takewhile(lambda name: name.partition(".")[0] in (__package__, "torch"), modules)
         message = "CPU tensors run on the simulator, slowly: use .cuda() to run on the GPU"
         warnings.warn(message, stacklevel=1 + len(list(ours)))  # names the user's own line
+    else:
+        warn_of_unusable_gpu()

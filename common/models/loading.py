@@ -7,7 +7,8 @@ from numbers import Integral
 
 import torch
 
-from ..cards import card_of
+from ..cards import card_of, default_device
+from ..diagnosis import unusable_gpu
 from ..workload import admit
 from .progress import working
 
@@ -34,7 +35,7 @@ def check_precision(precision: object) -> None:
 def choose_device(device: str | torch.device | None) -> torch.device:
     """By default the current GPU if there is one, and otherwise the CPU, which means the simulator."""
     if device is None:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
+        return default_device()
     try:
         chosen = torch.device(device)
     except (RuntimeError, TypeError):
@@ -43,6 +44,8 @@ def choose_device(device: str | torch.device | None) -> torch.device:
         raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {device!r}")
     if chosen.type == "cpu":
         return torch.device("cpu")
+    if reason := unusable_gpu(chosen.index or (torch.cuda.current_device() if torch.cuda.is_initialized() else 0)):
+        raise ValueError(reason)
     if (chosen.index or 0) >= torch.cuda.device_count():
         found = torch.cuda.device_count()
         raise ValueError(f"device is {device!r}, but torch finds {found} GPUs: 'cpu' runs on the simulator")
