@@ -16,6 +16,11 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def power_of_two_from(n: int) -> int:
+    """The least that is n or more."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
 def check_tensors(**tensors: object) -> None:
     """Each is a dense tensor, all on one CPU or CUDA device. Leave optional ones out when they are None."""
     _check_places(tensors)

@@ -9,7 +9,7 @@ Cost      A step reads every weight once and does 2 FLOPs with it, so memory set
 Idea      Give every matrix one kernel that also does the work around it, and keep all that changes from token to
           token in device memory. Every step is then the same list of launches, which is recorded once:
 
-              for each block:
+              for each transformer block:
                   q, cache[position] = norm(x) W_qkv + b              a line is a kernel
                   a = attention(q, cache[0 .. position])
                   x += a W_projection + b
@@ -19,8 +19,8 @@ Idea      Give every matrix one kernel that also does the work around it, and ke
               token = sample(logits)
               position += 1;  x = tokens[token] + positions[position]
 
-Paper     Radford, Wu, Child, Luan, Amodei, Sutskever 2019, Language Models are Unsupervised Multitask Learners,
-          section 2.3. The decode loop without host syncs follows https://github.com/pytorch-labs/gpt-fast
+Paper     [1] Radford et al. 2019, Language Models are Unsupervised Multitask Learners, section 2.3
+          [2] gpt-fast, for a decode loop without host syncs         https://github.com/pytorch-labs/gpt-fast
 
               symbol      what                       type                           memory
               W           a matrix [N, K]            W: the precision               global, then registers
@@ -28,15 +28,16 @@ Paper     Radford, Wu, Child, Luan, Amodei, Sutskever 2019, Language Models are 
               x, logits   residual stream, output    fp32                           global
 
           GPT-2's residual stream reaches the thousands and its logits the hundreds, where 16 bits are too coarse.
-Borrows   For prefill, flash_attention (01, or 11 on Hopper) and linear (04, or 10). quantize_int8 (06) when
-          loading, sample (09), and all that concerns the format of INT4 (13).
+Borrows   From recipes 01 or 11, and 04 or 10: flash_attention and linear, for prefill. From recipe 06:
+          quantize_int8. From recipe 09: sample. From recipe 13: all that concerns the format of INT4.
 Limits    One sequence. Width, MLP width and head size are multiples of 8, up to 8192, 8192 and 256. Attention has
           a block a head, which suits GPT-2's short context; for long ones, split the keys as recipe 02 does.
           Recipe 15 batches sequences, and recipe 16 makes one kernel of the whole step.
-Try       1. Run with --prompt "The quick brown fox", and again with --temperature 0.8 --top-p 0.95.
+Try       1. Run with --prompt "The quick brown fox": greedy text is the same every time, and soon repeats itself.
+             Add --temperature 0.8 --top-p 0.95, and each run differs, until you also add --seed 1.
           2. In `pack_head`, set `mean` to zeros. The rungs still pass, since they are held to the weights as
              stored, but on a GPU the accuracy study fails INT8.
-          3. Delete the barrier in `matvec`, and run with --simulate: it names the race.
+          3. In `matvec`, delete the barrier, and run with --simulate: it names the race.
 """
 
 import enum
@@ -50,7 +51,7 @@ from kernel_cookbook import dispatch
 from kernel_cookbook.bench import Rung, Unsupported, main
 from kernel_cookbook.cards import card_of
 from kernel_cookbook.gpu import EARLY_LAUNCH_ARCH
-from kernel_cookbook.inputs import ceil_div
+from kernel_cookbook.inputs import ceil_div, power_of_two_from
 from kernel_cookbook.kernel import Kernel, Snippet
 from kernel_cookbook.loader import load_recipe
 from kernel_cookbook.memory import empty
@@ -69,6 +70,7 @@ INT4_GROUP = 64  # weights that share a scale
 SPAN = 8  # neighbouring elements that one thread takes
 MAX_WIDTH = 1024 * SPAN
 MAX_HEAD_SIZE = 32 * SPAN
+ENOUGH_BLOCKS = 768  # of a matvec, to fill the SMs
 
 
 class Then(enum.IntEnum):
@@ -110,13 +112,13 @@ class Packed(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """Where new keys and values go: one block's cache [2, heads, context, d], from `position` on, or from 0."""
+    """Where new keys and values go: a transformer block's cache [2, heads, context, d], at `position` or 0."""
 
     cache: Tensor
     position: Tensor | None = None
 
 
-# ---- Reference: the plain forward pass in float64, on the weights as they are stored -----------------------
+# ---- Reference: the plain forward pass in float64, on the weights as they are stored ------------------------
 
 
 def reference(model: Packed, ids: Sequence[int]) -> Tensor:
@@ -182,7 +184,7 @@ def pack(weights: gpt2.Weights, precision: str, device: torch.device) -> Packed:
 def pack_head(weight: Tensor, norm: gpt2.Norm, eps: float) -> tuple[Layer, Layer]:
     """The head in INT8, and the one row that was taken out of it. Overwrites `weight`.
 
-    Rounded as it stands, the head alone costs far more accuracy than all the blocks: a few of its inputs are
+    Rounded as it stands, the head alone costs far more accuracy than all the rest: a few of its inputs are
     huge, and they magnify the rounding of their columns. With z the normalised x, before gain and bias,
 
         W (gamma * z + beta) = (W * gamma - mean) z + W beta + mean . z
@@ -197,7 +199,7 @@ def pack_head(weight: Tensor, norm: gpt2.Norm, eps: float) -> tuple[Layer, Layer
     return Layer(values, scale, bias, norm=bare, eps=eps), Layer(mean, norm=bare, eps=eps)
 
 
-# ---- What the kernels share: a thread's span of a row, the norm, and the epilogue --------------------------
+# ---- What the kernels share: a thread's span of a row, the norm, and the epilogue ---------------------------
 
 SPANS = Snippet(r"""
 constexpr int SPAN = 8;
@@ -326,12 +328,12 @@ struct Sizes {
 // Output n of token t. All that it needs from memory is loaded first, so that `finish` waits for nothing.
 struct Result {
     float scale, bias, residual;
-    Out* to;
+    OUT* to;
     T* to_cache;  // as if the position were 0
     i64 at;       // the position
 
     Result() = default;
-    __device__ Result(int t, int n, const float* scales, const float* biases, Out* out, T* cache, Sizes s) {
+    __device__ Result(int t, int n, const float* scales, const float* biases, OUT* out, T* cache, Sizes s) {
         int width = THEN == APPEND ? s.N / 3 : s.N;
         to = out + i64(t) * width + n;
         to_cache = nullptr;
@@ -354,7 +356,7 @@ struct Result {
         if (to_cache) {
             to_cache[at * s.d] = T(y);
         } else {
-            *to = Out(THEN == GELU ? gelu(y) : y + residual);
+            *to = OUT(THEN == GELU ? gelu(y) : y + residual);
         }
     }
 };
@@ -372,11 +374,12 @@ def result(layer: Layer, out: Tensor, slot: Slot | None) -> tuple[tuple[object, 
     cache, position = slot or (None, None)
     context, d = (0, 0) if cache is None else cache.shape[2:]
     arguments = (layer.scale, layer.bias, out, cache, position, (layer.weight.shape[0], d, context))
-    return arguments, {"THEN": layer.then, "Out": out.dtype, "T": (out if cache is None else cache).dtype}
+    return arguments, {"THEN": layer.then, "OUT": out.dtype, "T": (out if cache is None else cache).dtype}
 
 
 # ---- Rung 1: separate kernels -------------------------------------------------------------------------------
-# A kernel for each operation, as a framework would run it: norm, product, epilogue, attention; 11 a block.
+# A kernel for each operation, as a framework would run it: norm, product, epilogue, attention. That is 11
+# a transformer block. `matvec` serves all rungs: for this one, read it with NORM false and THEN = STORE.
 #
 # The product of a matrix and one vector has no reuse to exploit. Its only art is to have the whole matrix on its
 # way from memory at once. A block takes ROWS rows, and each thread first asks for its span of all of them:
@@ -385,29 +388,6 @@ def result(layer: Layer, out: Tensor, slot: Slot | None) -> tuple[tuple[object, 
 #      x          [ 8 values | 8 values | 8 values | ...       each value of x is read once a block
 #      row n      [ 8        | 8        | 8        | ...   ->  sum over the threads  ->  out[n]
 #      row n + 1  [ 8        | 8        | 8        | ...   ->  sum over the threads  ->  out[n + 1]
-
-ROW_SUMS = Snippet(r"""
-// Sums N values over a warp, and gives lane l that of row l % N. At each step a lane keeps half of its rows
-// and hands the others to its partner, so this takes about N shuffles where warp_sum would take 5 N.
-template <int N>
-__device__ float warp_sum_rows(float (&sum)[N]) {
-#pragma unroll
-    for (int kept = N / 2; kept > 0; kept /= 2) {
-        bool upper = lane_id() & kept;
-#pragma unroll
-        for (int r = 0; r < kept; r++) {
-            float low = sum[r];
-            float high = sum[r + kept];
-            sum[r] = (upper ? high : low) + __shfl_xor_sync(ALL_LANES, upper ? low : high, kept);
-        }
-    }
-#pragma unroll
-    for (int distance = N; distance < WARP_SIZE; distance *= 2) {
-        sum[0] += __shfl_xor_sync(ALL_LANES, sum[0], distance);
-    }
-    return sum[0];
-}
-""")
 
 MATVEC = Kernel(
     r"""
@@ -433,7 +413,7 @@ __device__ Span<E> load_weights(const E* weight, const float*, i64 n) {
 
 extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE)
 matvec(const W* weight, const float* group_scales, const float* input, const float* gamma, const float* beta,
-       float eps, const float* scales, const float* biases, Out* out, T* cache, const i64* position, Sizes s) {
+       float eps, const float* scales, const float* biases, OUT* out, T* cache, const i64* position, Sizes s) {
     __shared__ float partial[WARPS][ROWS];
     int first_row = blockIdx.x * ROWS;
 
@@ -441,7 +421,7 @@ matvec(const W* weight, const float* group_scales, const float* input, const flo
     // last. The two calls about other kernels matter only in rung 4.
     let_later_kernels_start();
     Input mine(gamma, beta);
-    decltype(load_weights(weight, group_scales, 0)) w[ROWS];
+    decltype(load_weights(weight, group_scales, 0)) w[ROWS];  // a Span, or Nibbles
 #pragma unroll
     for (int r = 0; r < ROWS; r++) {
         w[r] = load_weights(weight, group_scales, min(first_row + r, s.N - 1));
@@ -482,20 +462,20 @@ matvec(const W* weight, const float* group_scales, const float* input, const flo
     }
 }
 """,
-    uses=[INPUT_ROW, RESULT, ROW_SUMS, quantized.UNPACK],
+    uses=[INPUT_ROW, RESULT, quantized.UNPACK],
 )
 
 LAYER_NORM = Kernel(
     r"""
 // A block for each token.
 extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE)
-layer_norm(const float* input, const float* gamma, const float* beta, float eps, Out* out) {
+layer_norm(const float* input, const float* gamma, const float* beta, float eps, OUT* out) {
     i64 row = i64(blockIdx.x) * K;
     float x[SPAN];
     Input(gamma, beta).values(x, Span<float>::load(input + row + first_column()), eps);
     if (has_columns()) {
-        for (int i = 0; i < SPAN; i += Vec<Out>::SIZE) {
-            Vec<Out>::pack(x + i).store(out + row + first_column() + i);
+        for (int i = 0; i < SPAN; i += Vec<OUT>::SIZE) {
+            Vec<OUT>::pack(x + i).store(out + row + first_column() + i);
         }
     }
 }
@@ -506,7 +486,7 @@ layer_norm(const float* input, const float* gamma, const float* beta, float eps,
 EPILOGUE = Kernel(
     r"""
 // A thread for each output of each token.
-extern "C" __global__ void epilogue(const float* products, const float* scales, const float* biases, Out* out,
+extern "C" __global__ void epilogue(const float* products, const float* scales, const float* biases, OUT* out,
                                     T* cache, const i64* position, Sizes s) {
     int t = blockIdx.x;
     int n = blockIdx.y * blockDim.x + threadIdx.x;
@@ -608,8 +588,10 @@ attend(const float* queries, const T* cache, const i64* position, float* out, in
 def matvec(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None, early: bool = False) -> None:
     N, K = layer.weight.shape
     weight, group_scales = (layer.weight, None) if isinstance(layer.weight, Tensor) else layer.weight[:2]
-    # Few rows make a block quick; several hundred blocks fill the SMs. Long rows leave a thread few registers.
-    rows = min(max(power_of_two_from(ceil_div(N, 768)), 2), 8 if K <= 2048 else 4)
+    # Few rows make a block quick, but more blocks than run at once gain nothing.
+    # Long rows leave a thread few registers.
+    most_rows = 8 if K <= 2048 else 4
+    rows = min(max(power_of_two_from(ceil_div(N, ENOUGH_BLOCKS)), 2), most_rows)
     arguments, defines = result(layer, out, slot)
     MATVEC(
         ceil_div(N, rows),
@@ -629,7 +611,7 @@ def layer_norm(layer: Layer, x: Tensor, dtype: torch.dtype) -> Tensor:
     if layer.norm is None:
         return x
     (n, K), out = x.shape, empty(x.shape, dtype, x.device)
-    LAYER_NORM(n, row_threads(K), (x, *layer.norm, layer.eps, out), K=K, NORM=True, Out=dtype)
+    LAYER_NORM(n, row_threads(K), (x, *layer.norm, layer.eps, out), K=K, NORM=True, OUT=dtype)
     return out
 
 
@@ -648,10 +630,6 @@ def attend(q: Tensor, slot: Slot, scale: float, early: bool = False) -> Tensor:
     return out
 
 
-def power_of_two_from(n: int) -> int:
-    return 1 << (n - 1).bit_length()
-
-
 def separate(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None, early: bool = False) -> None:
     products = empty((1, layer.weight.shape[0]), torch.float32, x.device)
     matvec(Layer(layer.weight), layer_norm(layer, x, torch.float32), products, early=early)
@@ -661,10 +639,52 @@ def separate(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None, ear
 # ---- Rung 2: fused ------------------------------------------------------------------------------------------
 # Rung 1's norms and epilogues do almost nothing, yet each costs a launch and a trip to memory. `matvec` can do
 # both itself. Every block then repeats the whole norm, which is free: it has to wait for its weights anyway.
-# That leaves 5 kernels a block, and no more can be merged: each needs all the outputs of the one before.
+# That leaves 5 kernels a transformer block. No more can be merged: each needs all the outputs of the one before.
 
 fused = matvec
 Apply = Callable[..., None]  # `separate` or `fused`
+
+
+# ---- Rung 3: one CUDA graph a token -------------------------------------------------------------------------
+# Python needs several times longer to launch one of these kernels than the GPU to run it. A CUDA graph records
+# the launches once and replays them all with one call. It replays the same arguments too, so the position, the
+# token and the seed must be read from device memory, and the step itself must move them on. The host then never
+# waits for a token before it starts the next step [2]: common/models/generation.py reads them a little behind.
+
+ADVANCE = Kernel(r"""
+// One block. Appends `token` to the sequence, and embeds it as the next step's input.
+extern "C" __global__ void advance(const i64* token, i64* position, i64* ids, const T* tokens,
+                                   const float* positions, float* x, int width, int context) {
+    i64 id = *token;
+    i64 next = clamp(*position + 1, 0, context - 1);
+    for (int c = threadIdx.x; c < width; c += blockDim.x) {
+        x[c] = tokens[id * width + c] + positions[next * width + c];
+    }
+    __syncthreads();  // every thread has read the old position
+    if (threadIdx.x == 0) {
+        *position = next;
+        ids[next] = id;
+    }
+}
+""")
+
+
+# ---- Rung 4: overlap ----------------------------------------------------------------------------------------
+# In rung 3 a kernel starts once the last has ended, and only then asks for its weights: memory idles most of the
+# time. But weights depend on nothing. From compute capability 9.0 on, a kernel can be launched `early`:
+#
+#      rung 3     [start, weights, x, sum][start, weights, x, sum][start, weights, x, sum]
+#      rung 4     [start, weights, x, sum]
+#                     [start, weights ... |x, sum]                 | is wait_for_earlier_kernels
+#                         [start, weights ........|x, sum]
+#
+# A step's first kernel is not early, so the position, which only the step's last kernel writes, needs no wait.
+
+
+def overlapped(model: Packed) -> "Engine":
+    if card_of(model.tokens.device).arch < EARLY_LAUNCH_ARCH:
+        raise Unsupported("programmatic dependent launch needs compute capability 9.0")
+    return Engine(model, graphs=True, early=True)
 
 
 # ---- Prefill: the same layers on many tokens ----------------------------------------------------------------
@@ -717,49 +737,7 @@ def attend_batched(q: Tensor, slot: Slot, scale: float) -> Tensor:
     return out.transpose(1, 2).reshape(q.shape)
 
 
-# ---- Rung 3: one CUDA graph a token -------------------------------------------------------------------------
-# Python needs several times longer to launch one of these kernels than the GPU to run it. A CUDA graph records
-# the launches once and replays them all with one call. It replays the same arguments too, so the position, the
-# token and the seed must be read from device memory, and the step itself must move them on. The host then never
-# waits for a token before it starts the next step: common/models/generation.py reads them a few steps behind.
-
-ADVANCE = Kernel(r"""
-// One block. Appends `token` to the sequence, and embeds it as the next step's input.
-extern "C" __global__ void advance(const i64* token, i64* position, i64* ids, const T* tokens,
-                                   const float* positions, float* x, int width, int context) {
-    i64 id = *token;
-    i64 next = clamp(*position + 1, 0, context - 1);
-    for (int c = threadIdx.x; c < width; c += blockDim.x) {
-        x[c] = tokens[id * width + c] + positions[next * width + c];
-    }
-    __syncthreads();  // every thread has read the old position
-    if (threadIdx.x == 0) {
-        *position = next;
-        ids[next] = id;
-    }
-}
-""")
-
-
-# ---- Rung 4: overlap ----------------------------------------------------------------------------------------
-# In rung 3 a kernel starts once the last has ended, and only then asks for its weights: memory idles most of the
-# time. But weights depend on nothing. From compute capability 9.0 on, a kernel can be launched `early`:
-#
-#      rung 3     [start, weights, x, sum][start, weights, x, sum][start, weights, x, sum]
-#      rung 4     [start, weights, x, sum]
-#                     [start, weights ... |x, sum]                 | is wait_for_earlier_kernels
-#                         [start, weights ........|x, sum]
-#
-# A step's first kernel is not early, so the position, which only the step's last kernel writes, needs no wait.
-
-
-def overlapped(model: Packed) -> "Engine":
-    if card_of(model.tokens.device).arch < EARLY_LAUNCH_ARCH:
-        raise Unsupported("programmatic dependent launch needs compute capability 9.0")
-    return Engine(model, graphs=True, early=True)
-
-
-# ---- The engine: one sequence's state, and the step -------------------------------------------------------
+# ---- The engine: one sequence's state, and the step ---------------------------------------------------------
 
 
 class Engine(SequenceEngine):
@@ -839,7 +817,7 @@ def best_rung(model: Packed) -> Engine:
 def from_pretrained(
     name: str | os.PathLike[str], precision: str, *, device: str | torch.device | None, build: Any = best_rung
 ) -> Model:
-    """Checks the arguments and the checkpoint, and builds an engine. kc.from_pretrained comes here through 16."""
+    """Checks the arguments and the checkpoint, and builds an engine. kc.from_pretrained comes via recipe 16."""
     loading.check_precision(precision)
     device = loading.choose_device(device)
     checkpoint = Checkpoint(name)

@@ -4,13 +4,13 @@ Problem   Continue a prompt with a model of the Llama family, one sequence at a 
           bf16, INT8 or INT4. From GPT-2 (recipe 08) it differs by RMSNorm, rotary positions (RoPE), groups of
           query heads that share their keys and values, and a gated MLP (SwiGLU).
 Cost      A step reads every weight and the whole KV cache once, so the floor is their bytes over the bandwidth.
-          But a step is a chain of some 5 kernels a block, and at every link the memory falls idle: the last blocks
-          of one kernel drain, the next is launched, and its first loads are still on their way.
+          But a step is a chain of 5 kernels a transformer block, and at every link the memory falls idle: the
+          last blocks of one kernel drain, the next is launched, and its first loads are still on their way.
 Idea      A kernel depends on the one before it only for a few kilobytes of activations. Its megabytes of weights
           never change. So let it start early, ask for its weights, and only then wait for its input:
 
               x = tokens[token]
-              for each block:
+              for each transformer block:
                   q, cache[position] = rotate(norm(x) W_qkv + b)          a line is a kernel
                   a = attention(q, cache[0 .. position])                  two, if the context is long
                   x += a W_projection
@@ -28,15 +28,17 @@ Paper     [1] Touvron et al. 2023, LLaMA, section 2.2                         ht
               x, logits   residual stream, output    fp32                           global
 
           Checkpoints pair element i of a head with i + d / 2. We reorder the rows to pair neighbours, as [2] does.
-Borrows   flash_attention (01 or 11) and linear (04 or 10) for prefill, the integer weights of 13, sample (09).
-Limits    One sequence. Widths are multiples of 16 up to 32768, and the head size one of 8 up to 256. No sliding
-          window, and of RoPE's scalings only Llama 3's. Production engines batch sequences (recipe 15), and
-          quantise the cache too.
-Try       1. Run with --chat --prompt "Why is the sky blue?", and again with --precision int4.
+Borrows   From recipes 01 or 11, and 04 or 10: flash_attention and linear, for prefill. From recipe 09: sample.
+          From recipe 13: the integer weights.
+Limits    One sequence. Widths are multiples of 16 up to 32768, and the head size a multiple of 8 up to 256. No
+          sliding window, and of RoPE's scalings only Llama 3's. Production engines batch sequences (recipe 15),
+          and quantise the cache too.
+Try       1. Run with --chat --prompt "Why is the sky blue?", and again with --precision int4. The answers soon
+             part ways: so small a model pays dearly for 4 bits.
           2. In `matvec`, move wait_for_earlier_kernels() above the loads of the weights. The result is the same,
              and on an H100 the overlapped rung of --compile slows down.
           3. In `pack`, leave out the index [qkv_rows]. The rungs still pass, since they are held to the weights
-             as stored. But the wrong pairs are rotated: see what that does to the text of --chat.
+             as stored. But the wrong pairs are rotated, and the answer of --chat turns to nonsense.
 """
 
 import enum
@@ -51,7 +53,7 @@ from kernel_cookbook import dispatch
 from kernel_cookbook.bench import Rung, Unsupported, main
 from kernel_cookbook.cards import card_of
 from kernel_cookbook.gpu import EARLY_LAUNCH_ARCH
-from kernel_cookbook.inputs import ceil_div
+from kernel_cookbook.inputs import ceil_div, power_of_two_from
 from kernel_cookbook.kernel import Kernel, Snippet
 from kernel_cookbook.loader import load_recipe
 from kernel_cookbook.memory import empty
@@ -110,7 +112,7 @@ class Packed(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """What Then.ROTATE needs: a position for each token, and perhaps one block's cache [2, Hkv, context, d]."""
+    """What Then.ROTATE needs: a position for each token, and perhaps a cache [2, Hkv, context, d]."""
 
     model: Packed
     positions: Tensor
@@ -179,7 +181,7 @@ def pack(weights: llama.Weights, precision: str, device: torch.device) -> Packed
         gate_up = layer(block.gate_up.to(device)[mlp_rows], Then.SWIGLU, block.mlp_norm)
         blocks.append(Block(qkv, layer(block.projection, Then.ADD), gate_up, layer(block.down, Then.ADD)))
     # No later layer averages out the head's rounding, so it never has fewer than 8 bits.
-    head = layer(weights.head, Then.STORE, weights.final_norm, bits and 8)
+    head = layer(weights.head, Then.STORE, weights.final_norm, 8 if bits else None)
     return Packed(config, tokens, move(llama.rotations(config), torch.float32), blocks, head)
 
 
@@ -219,11 +221,11 @@ struct Sizes {
 struct Result {
     float bias = 0.0f;
     float2 turn = {1.0f, 0.0f};  // a cosine and a sine; values are not rotated
-    Out* to = nullptr;
+    OUT* to = nullptr;
 
     Result() = default;
-    __device__ Result(int t, int n, const float* biases, const float* rotations, const i64* positions, Out* cache,
-                      Out* out, Sizes s) {
+    __device__ Result(int t, int n, const float* biases, const float* rotations, const i64* positions, OUT* cache,
+                      OUT* out, Sizes s) {
         i64 at = i64(t) * s.N + n;
         to = out + (THEN == SWIGLU ? at / 2 : at);
         if constexpr (THEN == ROTATE) {
@@ -252,7 +254,7 @@ struct Result {
         if (to && THEN == ADD) {  // no other thread adds here, but this way it need not wait for a load
             atomicAdd(reinterpret_cast<float*>(to), y);
         } else if (to && !(THEN == SWIGLU && is_second)) {
-            *to = Out(y);
+            *to = OUT(y);
         }
     }
 };
@@ -302,7 +304,7 @@ struct Weights {
         for (int i = 0; i < WORDS / 4; i++) {
             reinterpret_cast<uint4*>(word)[i] = __ldcs(reinterpret_cast<const uint4*>(from) + i);
         }
-        scale = IS_INTEGER ? scales[row * ceil_div(K, GROUP_SIZE) + column / GROUP_SIZE] : 1.0f;
+        scale = IS_INTEGER ? scales[row * ceil_div(K, GROUP) + column / GROUP] : 1.0f;
     }
 
     __device__ float dot(const float (&x)[SPAN]) const {
@@ -312,7 +314,8 @@ struct Weights {
         for (int i = 0; i < SPAN; i++) {
             u32 bits = word[i / PER_WORD];
             if constexpr (IS_INTEGER) {
-                sum += level<IS_INTEGER ? W_BITS : 8>(bits, i % PER_WORD, scale) * x[i];
+                constexpr int BITS = IS_INTEGER ? W_BITS : 8;  // a branch that is left out must still compile
+                sum += level<BITS>(bits, i % PER_WORD, scale) * x[i];
             } else {
                 sum += unpack<T>(bits, i % PER_WORD) * x[i];
             }
@@ -337,29 +340,9 @@ __device__ int column_of(int c) {
     return has_span(c) ? (c * THREADS + threadIdx.x) * SPAN : 0;
 }
 
-// Sums ROWS values over a warp, and gives lane l that of row l % ROWS. At each step a lane keeps half of its rows
-// and hands the others to its partner.
-__device__ float warp_sum_rows(float (&sum)[ROWS]) {
-#pragma unroll
-    for (int kept = ROWS / 2; kept > 0; kept /= 2) {
-        bool upper = lane_id() & kept;
-#pragma unroll
-        for (int r = 0; r < kept; r++) {
-            float low = sum[r];
-            float high = sum[r + kept];
-            sum[r] = (upper ? high : low) + __shfl_xor_sync(ALL_LANES, upper ? low : high, kept);
-        }
-    }
-#pragma unroll
-    for (int distance = ROWS; distance < WARP_SIZE; distance *= 2) {
-        sum[0] += __shfl_xor_sync(ALL_LANES, sum[0], distance);
-    }
-    return sum[0];
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_AN_SM)
-matvec(const void* matrix, const float* scales, const In* input, const float* gamma, float eps,
-       const float* biases, const float* rotations, const i64* positions, Out* cache, Out* out, Sizes s) {
+matvec(const void* matrix, const float* scales, const IN* input, const float* gamma, float eps,
+       const float* biases, const float* rotations, const i64* positions, OUT* cache, OUT* out, Sizes s) {
     __shared__ float sums_of[WARPS][ROWS], squares_of[WARPS];
     int first_row = blockIdx.x * ROWS;
 
@@ -387,7 +370,7 @@ matvec(const void* matrix, const float* scales, const In* input, const float* ga
     float squares = 0.0f;
 #pragma unroll
     for (int c = 0; c < SPANS; c++) {
-        auto raw = Span<In>::load(input + column_of(c));
+        auto raw = Span<IN>::load(input + column_of(c));
         float x[SPAN];
 #pragma unroll
         for (int i = 0; i < SPAN; i++) {
@@ -429,11 +412,15 @@ matvec(const void* matrix, const float* scales, const In* input, const float* ga
 
 def tile_for(N: int, K: int, bits: int) -> tuple[int, int, int, int]:
     """A span's weights, a thread's spans of a row, a block's rows, and the registers that a thread may use."""
-    span = 8 if bits > 4 else 32 if K > 4096 and K % 32 == 0 else 16
+    span = 8
+    if bits == 4:  # 8 would be a load of only 4 bytes
+        span = 32 if K > 4096 and K % 32 == 0 else 16
     registers = 64 if bits in (8, 16) else 128  # fp32 needs room for its weights, and INT4 for its inputs
-    spans = ceil_div(K, REGISTERS_AN_SM // registers * span)
+    most_threads = REGISTERS_AN_SM // registers
+    spans = ceil_div(K, most_threads * span)
     rows = 4 if N > 768 and N * K <= 2**22 else 8  # a small matrix is quicker in more blocks
-    return span, spans, max(2, rows >> (spans - 1).bit_length()), registers
+    rows = max(2, rows // power_of_two_from(spans))  # all its spans of all rows must fit a thread's registers
+    return span, spans, rows, registers
 
 
 def matvec(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None, early: bool = False) -> None:
@@ -444,7 +431,7 @@ def matvec(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None, early
         matrix, scales, bits, T = weight.values, weight.scales, weight.bits, torch.float16
     span, spans, rows, registers = tile_for(N, K, bits)
     warps = ceil_div(K, 32 * span * spans)
-    defines: dict[str, Any] = {"T": T, "W_BITS": bits, "GROUP_SIZE": GROUP_SIZE, "In": x.dtype, "Out": out.dtype}
+    defines: dict[str, Any] = {"T": T, "W_BITS": bits, "GROUP": GROUP_SIZE, "IN": x.dtype, "OUT": out.dtype}
     defines |= {"K": K, "SPAN": span, "SPANS": spans, "ROWS": rows, "WARPS": warps}
     defines |= {"NORM": layer.gamma is not None, "THEN": layer.then}
     defines |= {"BLOCKS_AN_SM": min(16, REGISTERS_AN_SM // (32 * warps * registers))}
@@ -493,10 +480,6 @@ constexpr int THREADS = WARPS * WARP_SIZE;
 constexpr int TEAMS = THREADS / LANES;
 constexpr int LINE = 128 / sizeof(T);  // elements in a cache line
 constexpr float LOWEST = -3e38f;       // m before the first key: with -inf, m - m_new would be NaN
-
-__device__ void prefetch_to_l2(const void* line) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
-}
 
 // Over the lanes of a warp that hold the same span of different keys.
 __device__ float sum_over_teams(float x) {
@@ -638,11 +621,11 @@ def attend(qkv: Tensor, slot: Slot, split: bool, early: bool) -> Tensor:
     if split:  # a block for each SM; more than 4 heads would not fit its registers
         heads = max(n for n in range(1, 5) if group % n == 0)
         splits = min(max(card_of(device).sm_count * heads // config.heads, 1), MAX_SPLITS)
-    warps = 16 if d <= 128 else 8
-    keys = 4 if T.itemsize == 2 and (split or d > 64) else 2
+    warps = 16 if d <= 128 else 8  # each leaves heads * d floats in shared memory
+    keys = 4 if T.itemsize == 2 and (split or d > 64) else 2  # in flight in a team, if it will get that many
     out = empty((1, config.heads * d), T, device)
     parts = empty((config.heads, splits, d + 2), torch.float32, device) if split else None
-    lanes = 1 << (d // 8 - 1).bit_length()
+    lanes = power_of_two_from(d // 8)
     sizes: dict[str, Any] = {"D": d, "SPAN": 8, "LANES": lanes, "HEADS": heads, "WARPS": warps, "KEYS": keys}
     arguments = (qkv, slot.cache, slot.positions, out, parts, group, config.context, math.log2(math.e) / d**0.5)
     ATTEND((config.heads // heads, splits), 32 * warps, arguments, early=early, T=T, **sizes)
@@ -697,7 +680,7 @@ EPILOGUE = Kernel(
     r"""
 // A thread for each output of each token.
 extern "C" __global__ void epilogue(const float* products, const float* biases, const float* rotations,
-                                    const i64* positions, Out* cache, Out* out, Sizes s) {
+                                    const i64* positions, OUT* cache, OUT* out, Sizes s) {
     int t = blockIdx.x;
     int n = blockIdx.y * blockDim.x + threadIdx.x;
     Result result = n < s.N ? Result(t, n, biases, rotations, positions, cache, out, s) : Result();
@@ -729,7 +712,7 @@ def gemm(layer: Layer, x: Tensor) -> Tensor:
 
 def batched(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None) -> None:
     grid = len(x), ceil_div(layer.weight.shape[0], THREADS)
-    EPILOGUE(grid, THREADS, (gemm(layer, x), *result(layer, out, slot)), THEN=layer.then, Out=out.dtype)
+    EPILOGUE(grid, THREADS, (gemm(layer, x), *result(layer, out, slot)), THEN=layer.then, OUT=out.dtype)
 
 
 def attend_batched(qkv: Tensor, slot: Slot) -> Tensor:
@@ -751,7 +734,7 @@ def transform(
     attention: Callable[[int, Tensor], Tensor],
     apply: Apply = batched,
 ) -> None:
-    """All the blocks, in place on the residual stream x. attention(block's number, qkv) gives [n, heads * d]."""
+    """All the transformer blocks, in place on x. attention(the block's number, qkv) gives [n, heads * d]."""
     config, T = model.config, model.tokens.dtype
     qkv, hidden = (empty((len(x), width), T, x.device) for width in (config.qkv_rows, config.hidden))
     for i, block in enumerate(model.blocks):
@@ -762,7 +745,7 @@ def transform(
 
 
 def run_blocks(model: Packed, x: Tensor, positions: Tensor, attention: Callable[..., Tensor]) -> None:
-    """For a caller with its own cache: attention(block's number, q, k, v) takes and gives [n, heads, d]."""
+    """For a caller with its own cache: attention(the block's number, q, k, v) takes and gives [n, heads, d]."""
     config, n = model.config, len(x)
 
     def on_heads(i: int, qkv: Tensor) -> Tensor:
@@ -803,7 +786,7 @@ class Engine(SequenceEngine):
         self.bytes_a_token = sum(layer.weight.nbytes for block in [*model.blocks, [model.head]] for layer in block)
 
     def blocks(self, ids: Tensor, positions: Tensor, attend: Attend, apply: Apply) -> Tensor:
-        """From some ids to their residual stream after the last block."""
+        """From some ids to their residual stream after the last transformer block."""
         x = embed(self.model, ids)
         slots = [Slot(self.model, positions, cache) for cache in self.cache]
         transform(self.model, x, slots, lambda i, qkv: attend(qkv, slots[i]), apply)

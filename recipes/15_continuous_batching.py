@@ -27,17 +27,18 @@ Paper     [1] Yu et al. 2022, Orca, section 3        https://www.usenix.org/conf
               recomputation [2]                Scheduler._make_room   the host keeps the ids, and nothing else
 
           [1] reserves a request's longest length when it is admitted. Like [2], we take only what it needs now.
-Borrows   PageAllocator, write_slots and paged_attention (03), sample (09), the layers of GPT-2 and Llama (08, 14).
+Borrows   From recipe 03: PageAllocator, write_slots and paged_attention. From recipes 08 and 14: the layers of
+          GPT-2 and Llama. From recipe 09: sample.
 Limits    All requests are there at the start, and are served in order. A prefix is shared in whole pages, and only
           while a running request holds it. The choice of GEMM kernel follows the number of rows, so sums are
           rounded differently in company, and a near tie between two tokens may go the other way: rarely in fp32,
           now and then in 16 bits. A step has the kernels of a prefill, and is slower than a decoder's own: two or
           three prompts gain little or nothing. Servers add priorities, keep freed prefixes, and swap pages out.
 Try       1. Run with --shape pages=512. The pool, not the batch limit, now decides how many requests run, and
-             some are preempted. Every answer is still complete, and passes its check.
-          2. Set MAX_TILES to 1. Prompts trickle in, the seats cannot be kept full, and the steps multiply.
-          3. In `SharedPrefixes._key`, leave out `before`. The check fails: equal tokens do not have equal keys
-             and values, unless all that came before them is equal too.
+             some are preempted. On a GPU, every answer is still complete, and passes its check.
+          2. Set MAX_TILES to 1, and run. Prompts trickle in, seats stay empty, and the steps multiply.
+          3. In `SharedPrefixes._key`, leave out `before`. Now --check fails: equal tokens do not have equal
+             keys and values, unless all that came before them is equal too.
 """
 
 import time
@@ -75,6 +76,9 @@ MAX_TILES = 128  # pages of prompt in a step: every running request waits for th
 #
 # So a new prompt, a long one that is spread over several steps, one whose first pages are shared, and a preempted
 # request that starts again are all the same thing.
+#
+# The host plans a step while the one before is still drawing its tokens. Until one arrives, its place in `ids`
+# holds ~row, that is -1 - row: no token is negative, so the device knows to fetch it from that row's draw.
 
 
 @dataclass(eq=False)
@@ -82,7 +86,7 @@ class Job:
     """A request, and how far it has got."""
 
     request: Request
-    ids: list[int]  # the last may be ~row: the token that this row of the step in flight is drawing
+    ids: list[int]  # the last may be ~row
     end: int  # the length of `ids` when it is complete
     cached: int = 0
     sequence: int = -1  # its number with the allocator, while it runs
@@ -139,11 +143,12 @@ class Scheduler:
         report, start = self.report, time.perf_counter()
         in_flight: deque[tuple[list[tuple[Job, int]], Callable[[], list[int]]]] = deque()
         while self.waiting or self.running or in_flight:
-            if queued := bool(self.waiting or self.running):
+            left_running = 1 if self.waiting or self.running else 0  # steps that the host does not wait for
+            if left_running:
                 step = self.next_step()
                 wait = launch(step)
                 in_flight.append((self._advance(step), wait))
-            if len(in_flight) > queued:
+            if len(in_flight) > left_running:
                 places, wait = in_flight.popleft()
                 self._receive(places, wait(), end_tokens, time.perf_counter() - start)
         report.seconds = time.perf_counter() - start
@@ -174,7 +179,8 @@ class Scheduler:
             return False
         job.sequence, job.cached = allocator.add(), len(shared) * PAGE_SIZE
         job.pages = allocator.tables[job.sequence]
-        job.pages += shared  # a fork, of some pages only
+        # The allocator forks only whole sequences. This is the same for the first pages of one.
+        job.pages += shared
         allocator.lengths[job.sequence] = job.cached
         for page in shared:
             allocator.references[page] += 1
@@ -226,7 +232,8 @@ class Scheduler:
         taken, seated = self._pages_taken() * PAGE_SIZE, self.running + self.finished
         self.report.steps += 1
         self.report.slots_taken += taken
-        self.report.slots_filled += taken - sum(len(job.pages) * PAGE_SIZE - job.cached for job in seated)
+        unfilled = sum(len(job.pages) * PAGE_SIZE - job.cached for job in seated)  # a shared page is always full
+        self.report.slots_filled += taken - unfilled
         for job in step.decodes:
             if len(job.ids) == job.end:
                 self._finish(job)
@@ -619,6 +626,11 @@ class Server:
         return torch.cuda.mem_get_info(tokens.device)[0] // 2 // page_bytes
 
 
+def pack_gpt2(weights: gpt2.Weights, precision: str, device: torch.device) -> Any:
+    """The model that the run serves. Recipe 08 is loaded only now: a Llama has no need of it."""
+    return load_recipe("08").pack(weights, precision, device)
+
+
 # The reference is the plain forward pass on one request at a time: see common/models/serving_studies.py.
 RUNGS = [
     Rung("alone", "one request at a time", OneAtATime),
@@ -627,7 +639,7 @@ RUNGS = [
     Rung("continuous", "a free seat is taken in the next step", Continuous),
     Rung("prefixes", "equal beginnings share their pages", SharedPrefixes),
 ]
-RECIPE = ServingRecipe(RUNGS, Worker, lambda *arguments: load_recipe("08").pack(*arguments)).recipe()
+RECIPE = ServingRecipe(RUNGS, Worker, pack_gpt2).recipe()
 
 if __name__ == "__main__":
     main(RECIPE)

@@ -1,9 +1,9 @@
 """16 Megakernel: GPT-2's whole decode step in one kernel, with the weights streaming in ahead of the work.
 
 Problem   Recipe 08's decode step, nearer to the time that it takes to read the weights.
-Cost      A step is a chain of 5 links a layer, and each needs all the outputs of the one before. With a kernel a
-          link, every link pays for the end of one grid and the start of the next, and memory idles meanwhile.
-          On a GPU, this recipe first measures where recipe 08's time goes.
+Cost      A step is a chain of 5 links a layer (a transformer block), and each needs all the outputs of the one
+          before. With a kernel a link, every link pays for the end of one grid and the start of the next, and
+          memory idles meanwhile. On a GPU, this recipe first measures where recipe 08's time goes.
 Idea      Start one block on each SM, once a token, and give it a share of the rows of every matrix. The weights
           depend on nothing, so they need not follow the chain: one thread fetches them as far ahead as shared
           memory allows. What is left of a link is to hand a few thousand floats from all blocks to all blocks.
@@ -14,23 +14,24 @@ Idea      Start one block on each SM, once a token, and give it a share of the r
                   start a copy into it         read x until all of it is new      add norm, bias, GELU, residual
                                                multiply, and sum over a warp      write the block's outputs
 
-Paper     Spector et al. 2025, Look Ma, No Bubbles! Designing a Low-Latency Megakernel for Llama-1B. That kernel
-          interprets a list of instructions and signals with counters. Here the program is fixed, and the data is
-          its own signal, as in the low-latency protocol of NCCL (https://github.com/NVIDIA/nccl).
+Paper     [1] Spector et al. 2025, Look Ma, No Bubbles! Designing a Low-Latency Megakernel for Llama-1B
+          [2] NCCL's low-latency protocol                                         https://github.com/NVIDIA/nccl
+
+          [1] interprets a list of instructions and signals with counters. Here the program is fixed, and the data
+          is its own signal, as in [2]. The tables start with recipe 08's last two rungs, and then come our three.
 
               symbol   what                                    memory
               W        a block's rows of a matrix              global, a ring in shared memory, registers
               mail     the outputs of a link, in fp32          global; in practice L2
               x        a block's part of the residual stream   the finisher's registers
 
-Borrows   From 08: loading, prefill, and the device functions Span, gelu and warp_sum_rows. From 09: every draw
-          but the greedy one, in kernels that follow this one.
+Borrows   From recipe 08: loading, prefill, Span and gelu. From recipe 09: every draw but the greedy one.
 Limits    Compute capability 9.0, for TMA. One sequence; fp32, fp16, bf16 or INT8. Width and MLP width up to 4096:
           larger models spend their time reading weights, and have little to gain. Attention has a block a head.
           The kernel needs the whole GPU to itself while it runs.
-Try       1. In `Mailbox::send`, return at once if blockIdx.x is 1. The others give up waiting, and say why.
+Try       1. In `Mailbox::send`, return at once if blockIdx.x is 1, and run. The others give up, and say why.
           2. Delete both `turn ^= 1`, and run with --simulate: it names the race.
-          3. Set IN_FLIGHT to 2, and memory falls behind the chain. Set it to 6, and the mail is slower.
+          3. On an H100, set IN_FLIGHT to 2, and memory falls behind the chain. Set it to 6, and mail is slower.
 """
 
 from contextlib import suppress
@@ -41,7 +42,7 @@ from typing import Any, NamedTuple
 from kernel_cookbook.bench import Rung, Study, Unsupported, main
 from kernel_cookbook.cards import card_of
 from kernel_cookbook.hopper import HOPPER, is_hopper
-from kernel_cookbook.inputs import ceil_div
+from kernel_cookbook.inputs import ceil_div, power_of_two_from
 from kernel_cookbook.kernel import Kernel, Snippet
 from kernel_cookbook.loader import load_recipe
 from kernel_cookbook.memory import empty
@@ -116,12 +117,6 @@ __device__ void sync_workers() {
 
 __device__ void sync_workers_and_finisher() {
     named_barrier_sync(2, WORKERS + WARP_SIZE);
-}
-
-// As warp_id, but the compiler knows that a whole warp branches alike on it. Where it cannot tell, it prepares
-// each shuffle for a warp that has come apart, and that makes them slow. For the same reason, waits end on a vote.
-__device__ int uniform_warp_id() {
-    return __shfl_sync(ALL_LANES, warp_id(), 0);
 }
 
 __device__ constexpr int least(int a, int b) {
@@ -203,7 +198,7 @@ struct Grid {
                     }
                     __threadfence();
                 }
-                __syncwarp();
+                __syncwarp();  // lane 0 has seen the last arrival
             }
             sync_workers_and_finisher();  // all blocks have arrived
         }
@@ -235,7 +230,9 @@ __device__ void load_four_relaxed(u32* word, const u32* from) {
                  : "memory");
 }
 
-// N floats. The first halves of all spans lie together, then the second, so that a warp's loads have no gaps.
+// N floats. The first halves of all spans lie together, then the second, so that a warp's loads have no gaps:
+//
+//      words    [ 0 1 2 3 | 8 9 10 11 | ...    4 5 6 7 | 12 13 14 15 | ... ]
 template <int N>
 struct Mailbox {
     u32* words;
@@ -307,7 +304,7 @@ RING = Snippet(
     r"""
 struct Ring {
     W slots[SLOTS][WORKERS * SPAN];
-    Mbarrier filled[SLOTS], emptied[SLOTS];
+    Mbarrier full[SLOTS], empty[SLOTS];
 };
 
 struct Cursor {
@@ -330,13 +327,14 @@ struct Fetcher {
     __device__ void fetch(S share) {
 #pragma unroll 1
         for (int row = 0; row < share.rows; row += S::ROWS_A_PASS) {
-            Cursor oldest = next.plus(SLOTS - (row < SLOTS * S::ROWS_A_PASS ? IN_FLIGHT : HEAD_IN_FLIGHT));
-            ring.filled[oldest.slot].wait(oldest.parity ^ 1);  // both a lap back, so in the first lap they pass
-            ring.emptied[next.slot].wait(next.parity ^ 1);
+            int in_flight = row < SLOTS * S::ROWS_A_PASS ? IN_FLIGHT : HEAD_IN_FLIGHT;
+            Cursor oldest = next.plus(SLOTS - in_flight);  // that many slots back, and a lap ahead
+            ring.full[oldest.slot].wait(oldest.parity ^ 1);  // waits for the lap before pass at once in the first
+            ring.empty[next.slot].wait(next.parity ^ 1);
             const W* from = matrix + i64(share.first + row) * S::K;
             int bytes = min(S::ROWS_A_PASS, share.rows - row) * S::K * sizeof(W);
-            ring.filled[next.slot].arrive_expecting(bytes);
-            tma_stream(ring.slots[next.slot], from, bytes, ring.filled[next.slot]);
+            ring.full[next.slot].arrive_expecting(bytes);
+            tma_stream(ring.slots[next.slot], from, bytes, ring.full[next.slot]);
             next = next.plus(1);
         }
         matrix += i64(S::N) * S::K;
@@ -371,11 +369,11 @@ struct Worker {
     Cursor next = {0, 0};
     int turn = 0;
 
-    // This worker's spans of the tile that starts at `row`.
+    // This worker's spans of the tile that starts at `row`. Waits end on a vote, for uniform_warp_id's reason.
     template <class S>
     __device__ void take(float (&w)[S::PASSES][SPAN], S share, int row) {
         Cursor mine = next.plus(min(lane_id(), share.slots(row) - 1));  // a lane for each slot
-        while (!__all_sync(ALL_LANES, ring.filled[mine.slot].has_ended(mine.parity))) {
+        while (!__all_sync(ALL_LANES, ring.full[mine.slot].has_ended(mine.parity))) {
         }
         __syncwarp();  // what one lane has seen arrive, all may read
         Span<W> spans[S::PASSES];
@@ -390,7 +388,7 @@ struct Worker {
             for (int i = 0; i < SPAN; i++) {
                 w[pass][i] = spans[pass][i];
             }
-            wgmma_settle(w[pass]);  // converted now, not when they are used
+            wgmma_settle(w[pass]);  // no instruction: it makes the compiler convert now, not at their use
         }
         next = next.plus(share.slots(row));
     }
@@ -465,7 +463,7 @@ struct Worker {
     }
 };
 """,
-    uses=[MAIL, RING, decode.ROW_SUMS],
+    uses=[MAIL, RING],
 )
 
 FINISHER = Snippet(
@@ -490,7 +488,7 @@ struct Finisher {
         int row = 0;
 #pragma unroll 1
         do {
-            u32 mine = u32(lane_id() - row) % WARP_SIZE;  // within the tile
+            u32 mine = u32(lane_id() - row) % WARP_SIZE;  // which row of the tile is this lane's
             bool has_row = mine < min(S::TILE, share.rows - row);
             u32 n = share.first + row + (has_row ? mine : 0);
             Constants of_row = constants[n];
@@ -515,11 +513,11 @@ struct Finisher {
                 then(n, y + of_row.bias);
             }
             if (lane_id() < share.slots(row)) {
-                ring.emptied[next.plus(lane_id()).slot].arrive();
+                ring.empty[next.plus(lane_id()).slot].arrive();
             }
             next = next.plus(share.slots(row));
             row += S::TILE;
-            __syncwarp();
+            __syncwarp();  // lanes with and without a row go on together
         } while (S::MOST_ROWS > S::TILE && row < share.rows);
         constants += S::N;
     }
@@ -673,8 +671,8 @@ step(const W* weights, const void* constants, const float* gains, const T* token
     Scratch& scratch = *reinterpret_cast<Scratch*>(&ring + 1);
     Grid grid{static_cast<State*>(state)};
     for (int slot = threadIdx.x; slot < SLOTS; slot += blockDim.x) {
-        ring.filled[slot].init(1);
-        ring.emptied[slot].init(1);
+        ring.full[slot].init(1);
+        ring.empty[slot].init(1);
     }
     fence_for_async_units();
     __syncthreads();  // the ring's barriers are ready
@@ -707,10 +705,11 @@ step(const W* weights, const void* constants, const float* gains, const T* token
     } else if (uniform_warp_id() == WARPS) {
         Finisher finisher{ring, scratch, static_cast<const Constants*>(constants), s.eps};
         float x = 0.0f;  // this lane's value of the residual stream
+        auto add_to_x = [&](float y) { return x += y; };
         if (lane_id() < Down().rows) {
             int n = Down().first + lane_id();
-            auto input = Mail(mail, launches, s.layers, 0).input;
-            input.send(n, x = tokens[*token * WIDTH + n] + positions[at * WIDTH + n]);
+            x = tokens[*token * WIDTH + n] + positions[at * WIDTH + n];
+            Mail(mail, launches, s.layers, 0).input.send(n, x);
         }
         grid.end_link();
 #pragma unroll 1
@@ -728,11 +727,11 @@ step(const W* weights, const void* constants, const float* gains, const T* token
                 merge(scratch, out.attended);
             }
             grid.end_link();
-            finisher.finish(Projection(), [&](u32 n, float y) { out.halfway.send(n, x += y); });
+            finisher.finish(Projection(), [&](u32 n, float y) { out.halfway.send(n, add_to_x(y)); });
             grid.end_link();
             finisher.finish(Up(), [&](u32 n, float y) { out.hidden.send(n, gelu(y)); });
             grid.end_link();
-            finisher.finish(Down(), [&](u32 n, float y) { next.send(n, x += y); });
+            finisher.finish(Down(), [&](u32 n, float y) { next.send(n, add_to_x(y)); });
             grid.end_link();
         }
         u64 best = 0;
@@ -749,7 +748,8 @@ step(const W* weights, const void* constants, const float* gains, const T* token
                 u32 winner = ~atomicExch(&grid.state->best, 0);
                 *grid.state = {launches + 1};
                 if (s.greedy) {
-                    *position = at = min(at + 1, CONTEXT - 1);
+                    at = min(at + 1, CONTEXT - 1);
+                    *position = at;
                     *token = ids[at] = winner;
                 }
             }
@@ -771,11 +771,11 @@ step(const W* weights, const void* constants, const float* gains, const T* token
 )
 
 
-# ---- The engine, and the choice of it -------------------------------------------------------------------------
+# ---- The engine ---------------------------------------------------------------------------------------------
 
 
-def why_not(model: Any) -> str:
-    """Empty if the kernel can take this model, a Packed of recipe 08."""
+def why_not(model: Any) -> str | None:
+    """`model` is a Packed of recipe 08."""
     config, device = model.config, model.tokens.device
     if not is_hopper(device):
         return "the megakernel needs compute capability 9.0"
@@ -789,7 +789,7 @@ def why_not(model: Any) -> str:
         return "the megakernel needs rows of a multiple of 16 bytes"
     if fewest_blocks(config) > min(card_of(device).sm_count, config.hidden, config.vocabulary):
         return "the megakernel needs a block for each head and each 32 columns, and a row of each matrix a block"
-    return ""
+    return None
 
 
 def fewest_blocks(config: gpt2.Config) -> int:
@@ -816,7 +816,8 @@ class Engine(decode.Engine):  # type: ignore[name-defined]
 
         warps = decode.row_threads(max(config.width, config.hidden)) // 32
         slot_bytes = 32 * warps * decode.SPAN * self._stream.weights.itemsize + 16  # with its two barriers
-        scratch_bytes = 4 * (config.width + warps * (config.head_size + 18)) + 32  # see `Scratch`
+        floats_a_warp = 2 * power_of_two_from(MOST_PASSES + 2) + 2 + config.head_size  # partial, m, l and O
+        scratch_bytes = 4 * (config.width + warps * floats_a_warp) + 32  # a `Scratch`, with its padding
         room = (card_of(self.device).shared_limit - scratch_bytes) // slot_bytes
         slots = min(room, MAX_SLOTS) if far_ahead else MOST_PASSES
         self._shared = slots * slot_bytes + scratch_bytes
@@ -848,6 +849,9 @@ class Engine(decode.Engine):  # type: ignore[name-defined]
             self.advance()
 
 
+# ---- The recipe's function, and the run ---------------------------------------------------------------------
+
+
 def best_engine(model: Any) -> Any:
     """Recipe 08's is faster on the simulator, and for a model so narrow that it gives a block few workers."""
     if model.tokens.is_cuda and model.config.width >= 256 and model.config.hidden >= 1024:
@@ -857,8 +861,6 @@ def best_engine(model: Any) -> Any:
 
 
 from_pretrained = partial(decode.from_pretrained, build=best_engine)
-
-# ---- The run: two of recipe 08's rungs, then ours -----------------------------------------------------------
 
 FAMILY = replace(
     families.GPT2,

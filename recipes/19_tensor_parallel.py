@@ -1,15 +1,15 @@
-"""19 Tensor parallel: one model over several GPUs, with two sums a block between them.
+"""19 Tensor parallel: one model over several GPUs, which meet twice in each transformer block.
 
 Problem   Run recipe 14's model on p ranks, a process and a GPU each, so that each holds about 1 / p of the weights
           and of the KV cache, and all work on the same token at once.
 Cost      A decode step reads all the weights, so p ranks could be p times as fast. But they must talk: for each
-          token, 2 layers + 1 sums of `width` floats, and one gather of the logits. These are a few kilobytes
-          each, so it is their latency that counts, and it does not shrink with p.
+          token, one sum of `width` floats for the embedding, two for each transformer block, and one gather of
+          the logits. A sum is a few kilobytes, so it is its latency that counts, and that does not shrink with p.
 Idea      Split one matrix by its outputs and the next by its inputs. What lies between them works on each head or
           hidden unit alone, so a rank needs nothing from the others until the second product is done:
 
               x = sum over ranks of (tokens[token] if the row is mine, else 0)
-              for each block:
+              for each transformer block:
                   a = attention(norm(x) W_qkv[my heads])                          column: no exchange
                   x += sum over ranks of a W_projection[my heads]                 row: all-reduce
                   h = silu(norm(x) W_gate[my units]) * (norm(x) W_up[my units])   column
@@ -17,7 +17,7 @@ Idea      Split one matrix by its outputs and the next by its inputs. What lies 
               logits = every rank's norm(x) W_head[my tokens], side by side       all-gather
               token = sample(logits)                                              the same on every rank
 
-Paper     Shoeybi et al. 2019, Megatron-LM, section 3 and figure 3                https://arxiv.org/abs/1909.08053
+Paper     [1] Shoeybi et al. 2019, Megatron-LM, section 3 and figure 3            https://arxiv.org/abs/1909.08053
 
               symbol      here                                  who holds it
               X           x, the residual stream, in fp32       every rank, whole
@@ -27,17 +27,17 @@ Paper     Shoeybi et al. 2019, Megatron-LM, section 3 and figure 3              
 
           The paper's matrices are [inputs, outputs] and a checkpoint's are [outputs, inputs], so a "column" layer
           is cut between its stored rows. The paper never gathers the logits, since training needs only the loss.
-Borrows   the kernels and the engine of 14, and sample (09).
+Borrows   From recipe 14: the engine and all its kernels. So there is no ladder: the run checks, and counts bytes.
 Limits    Speed over several GPUs is not measured, and NCCL between GPUs has not been run. The ranks must divide
           the query heads. Ranks that share a GPU, or the simulator, talk over gloo through host memory: right,
           and far slower than one rank. Production engines record the collectives in a CUDA graph, and sum small
           tensors in a kernel of their own that reads the other GPUs' memory.
-Try       1. Run it plainly, which starts three local ranks, and add --prompt "The capital of France is". On three
-             GPUs: torchrun --standalone --nproc-per-node 3 recipes/19_tensor_parallel.py
+Try       1. Run with --prompt "The capital of France is", which starts three local ranks. With --ranks 1 the
+             text is the same. On three GPUs, start it with torchrun --standalone --nproc-per-node 3.
           2. Run with --check --ranks 4. There are two KV heads, so two ranks hold each, and the caches add up to
              twice the whole model's.
           3. In `ShardedEngine.apply`, remove `out.zero_()` and its `if`. Every rank now brings the residual stream
-             to the sum, and the check fails.
+             to the sum, and --check fails.
 """
 
 import math
@@ -159,6 +159,7 @@ class ShardedEngine(single.Engine):  # type: ignore[name-defined]
         self.vocabulary, self.multiply_adds_a_token = whole.vocabulary, whole.parameters
 
     def embed(self, ids: Tensor) -> Tensor:
+        """The table is cut by tokens, like the head, which is often the same matrix."""
         table, (rows, width) = self.model.tokens, self.model.tokens.shape
         x = empty((len(ids), width), torch.float32, self.device)
         arguments = (ids, table, x, width, self.shard.vocabulary.start, rows)
@@ -169,9 +170,11 @@ class ShardedEngine(single.Engine):  # type: ignore[name-defined]
     def apply(self, product: Callable[..., None], layer: Any, x: Tensor, out: Tensor, slot: Any = None) -> None:
         """A row layer's kernel adds to the residual stream. That must enter the sum once, so only rank 0 keeps it.
 
-        rank 0   x + a_0 B_0  |
-        rank 1   0 + a_1 B_1  |  all-reduce  ->  x + a B, on every rank
-        rank 2   0 + a_2 B_2  |
+            rank 0   x + a_0 B_0  |
+            rank 1   0 + a_1 B_1  |  all-reduce  ->  x + a B, on every rank
+            rank 2   0 + a_2 B_2  |
+
+        `product` is recipe 14's `matvec` in a decode step, and its `batched` in prefill.
         """
         is_row_layer = layer.then == single.Then.ADD
         if is_row_layer and self.ranks.rank > 0:
@@ -188,6 +191,7 @@ class ShardedEngine(single.Engine):  # type: ignore[name-defined]
         return torch.cat([part[:, : len(share(self.vocabulary, rank, count))] for rank, part in parts], 1)
 
     def blocks(self, ids: Tensor, positions: Tensor, attend: Callable[..., Tensor], product: Any) -> Tensor:
+        """As recipe 14's, with our `embed` and `apply`. Attention needs no change: its heads are all here."""
         x = self.embed(ids)
         slots = [single.Slot(self.model, positions, cache) for cache in self.cache]
         single.transform(self.model, x, slots, lambda i, qkv: attend(qkv, slots[i]), partial(self.apply, product))

@@ -23,6 +23,12 @@ __device__ inline int warp_id() {
     return threadIdx.x / WARP_SIZE;
 }
 
+// As warp_id, but the compiler knows that a whole warp branches alike on it. Where it cannot tell, it prepares
+// each shuffle for a warp that has come apart, and that makes them slow.
+__device__ inline int uniform_warp_id() {
+    return __shfl_sync(ALL_LANES, warp_id(), 0);
+}
+
 // A thread's index in a one-dimensional grid. 64 bits: tensors can pass 2^31 elements.
 __device__ inline i64 global_thread_id() {
     return i64(blockIdx.x) * blockDim.x + threadIdx.x;
@@ -42,6 +48,11 @@ __device__ inline float fast_exp2(float x) {
     float y;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
     return y;
+}
+
+// Starts to bring the line at this address into L2, and waits for nothing.
+__device__ inline void prefetch_to_l2(const void* line) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }
 
 // Programmatic dependent launch, from sm_90 on. A kernel launched with `early=True` may start once every block of

@@ -27,6 +27,27 @@ __device__ inline Value warp_max(Value x) {
     return x;
 }
 
+// Sums N rows, a power of two, and gives lane l only the sum of row l % N. At each step a lane keeps half of its
+// rows and hands the others to its partner, so this takes about N shuffles where warp_sum would take 5 N.
+template <int N>
+__device__ inline float warp_sum_rows(float (&sum)[N]) {
+#pragma unroll
+    for (int kept = N / 2; kept > 0; kept /= 2) {
+        bool upper = lane_id() & kept;
+#pragma unroll
+        for (int r = 0; r < kept; r++) {
+            float low = sum[r];
+            float high = sum[r + kept];
+            sum[r] = (upper ? high : low) + __shfl_xor_sync(ALL_LANES, upper ? low : high, kept);
+        }
+    }
+#pragma unroll
+    for (int distance = N; distance < WARP_SIZE; distance *= 2) {
+        sum[0] += __shfl_xor_sync(ALL_LANES, sum[0], distance);
+    }
+    return sum[0];
+}
+
 // Each warp publishes its result, and lane w of every warp reads back that of warp w (or `none`).
 // The block is one-dimensional and made of whole warps.
 template <class Value>

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..inputs import power_of_two_from
 from ..loader import load_recipe
 from ..memory import empty
 from .generation import Sampling
@@ -45,7 +46,7 @@ class SequenceEngine:
         if self._graphs and 0 < n <= self.longest_prefill_graph:
             # A graph has one size, so round up. The extra tokens are stale ids, which the causal mask hides from
             # the prompt, and whose cache slots the steps overwrite before reading them.
-            n = min(max(1 << (n - 1).bit_length(), SHORTEST_PREFILL_GRAPH), self.context)
+            n = min(max(power_of_two_from(n), SHORTEST_PREFILL_GRAPH), self.context)
             self._graphs.run(("prefill", n), partial(self.prefill, n))
         elif n:
             self.prefill(n)
