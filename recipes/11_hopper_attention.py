@@ -24,7 +24,9 @@ Paper     [1] Shah, Bikshandi, Zhang, Thakkar, Ramani, Dao 2024, FlashAttention-
               Q_i, K_j, V_j   shared.Q, .K, .V    shared memory, two slots for each
               S_next, P_cur   S, P                the consumers' registers: S in fp32, P in 16 bits
               m, l, O_i       m, l, O             the consumers' registers
-Borrows   From recipe 01: the arguments and their checks, the benchmark's inputs and peers, and a yardstick.
+
+Borrows   From recipe 01: the arguments and their checks, the reference, the benchmark's inputs and peers, and its
+          best rung as a yardstick.
 Limits    Compute capability 9.0, forward only, d a multiple of 8 up to 128, rows on 16-byte boundaries, a positive
           scale: kc.flash_attention sends the rest to recipe 01. The keys are never split between blocks, so a few
           queries leave most SMs idle (see recipe 02). Jobs are dealt out by shape, whatever kv_end makes of their
@@ -33,10 +35,9 @@ Try       1. In `Job::has_padding`, return false, and run with --check: the NaNs
           2. In `Consumer::run`, delete the pass with which consumer 0 begins, and run with --simulate (a GPU would
              hang): it reports the deadlock.
           3. In `finish_values`, release the slot before the wait. A GPU is then wrong only now and then, if ever;
-             --simulate says that a copy overwrites what a wgmma may still be reading.
+             from rung 4 on, --simulate says that a copy overwrites what a wgmma may still be reading.
 """
 
-import math
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -64,21 +65,7 @@ Attention = Any  # recipe 01's tuple: q, k, v, causal, scale, kv_start, kv_end, 
 
 # ---- Reference: the formula in float64, a head at a time ----------------------------------------------------
 
-
-def reference(a: Attention) -> Tensor:
-    (B, Hq, Nq, _), (_, Hkv, Nk, _) = a.q.shape, a.k.shape
-    out = torch.zeros_like(a.q, dtype=torch.float64)
-    for b in range(B):
-        start = 0 if a.kv_start is None else max(int(a.kv_start[b]), 0)
-        end = Nk if a.kv_end is None else max(int(a.kv_end[b]), 0)
-        for h in range(Hq):
-            K, V = (x[b, h // (Hq // Hkv), start:end].double() for x in (a.k, a.v))
-            visible = torch.ones(Nq, len(K), dtype=torch.bool, device=K.device)
-            visible = visible.tril(len(K) - Nq) if a.causal else visible
-            S = (a.scale * a.q[b, h].double() @ K.T).masked_fill(~visible, -math.inf)
-            out[b, h] = S.softmax(-1).masked_fill(~visible, 0) @ V
-    return out
-
+reference = portable.reference
 
 # ---- What all rungs share: tiles, and the two products ------------------------------------------------------
 #
@@ -116,7 +103,7 @@ struct alignas(1024) Tile {  // the swizzle repeats every 8 rows, counted from s
     // The address that this lane gives ldmatrix or stmatrix for the 16 x 16 square at (row, column).
     __device__ T* square_at(int row, int column) {
         int chunk = column % PANEL / CHUNK + lane_id() / 16;
-        return panels[column / PANEL] + (row + lane_id() % 16) * PANEL + (chunk ^ lane_id() % 8) * CHUNK;
+        return panels[column / PANEL] + (row + lane_id() % 16) * PANEL + (chunk ^ (lane_id() % 8)) * CHUNK;
     }
 
     // A warp orders the rows from `row` on. That is one arrival on `done`.
@@ -157,23 +144,19 @@ __device__ u64 step_at(u64 tile, int column) {
     return wgmma_advance(tile, column / PANEL * ROWS * ROW_BYTES + column % PANEL * sizeof(T));
 }
 
-// A warpgroup's queries. They stay in shared memory. From registers they would be a little faster, but CUDA 13.0's
-// assembler can give P the registers of a Q that the next tile still needs, and the result is then wrong.
-struct Queries {
-    u64 descriptor;
+// The descriptor of a warpgroup's queries, Q[slot]. They stay in shared memory. From registers they would be a
+// little faster, but CUDA 13.0's assembler can give P the registers of a Q that the next tile still needs.
+__device__ u64 queries_at(const Tile<Br>* Q, u32 slot) {
+    return wgmma_advance(wgmma_descriptor(Q), slot * sizeof(*Q));
+}
 
-    __device__ void take(Tile<Br>* Q, u32 slot) {
-        descriptor = wgmma_advance(wgmma_descriptor(Q), slot * sizeof(*Q));
-    }
-};
-
-// Starts S = Q K^T, with the tile K[slot].
-__device__ void start_scores(Scores& S, const Queries& Q, const Tile<Bc>* K, u32 slot) {
+// Starts S = Q_i K_j^T, with the tile K[slot].
+__device__ void start_scores(Scores& S, u64 Q_i, const Tile<Bc>* K, u32 slot) {
     u64 K_j = wgmma_advance(wgmma_descriptor(K), slot * sizeof(*K));
     wgmma_fence();
 #pragma unroll
     for (int column = 0; column < D; column += STEP) {
-        wgmma<T>(S, step_at<Br>(Q.descriptor, column), step_at<Bc>(K_j, column), column > 0);
+        wgmma<T>(S, step_at<Br>(Q_i, column), step_at<Bc>(K_j, column), column > 0);
     }
     wgmma_commit();
 }
@@ -305,10 +288,11 @@ struct Softmax {
         }
     }
 
-    // Rung 5: whether this lane's scores can do with the old m. Positive floats are ordered as their bits are, and
+    // Rung 5: whether this lane's scores can do with the old m, which they can if none passes it by HEADROOM. To
+    // halve the work, the maxima are taken on the scores' bits: positive floats are ordered as their bits are, and
     // Hopper has a maximum of THREE integers. Negative scores count as 0, which errs on the safe side.
     __device__ __forceinline__ static bool fits(const Scores& S, const float (&shift)[2], float scale_log2) {
-        int top[4] = {};
+        int top[4] = {};  // two chains for each row: top[r] and top[r + 2]
 #pragma unroll
         for (int x = 0; x < Bc / 2; x += 2) {
             top[x / 2 % 4] = __vimax3_s32(top[x / 2 % 4], __float_as_int(S[x]), __float_as_int(S[x + 1]));
@@ -440,13 +424,12 @@ in_order(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap 
         shared.Q.load(q, shared.Q_full, job.b, job.h, job.i);
     }
 
-    Queries Q;
     Scores S;
     Weights P;
     Outputs O;
     Softmax softmax;
     shared.Q_full.wait(0);
-    Q.take(&shared.Q, 0);
+    u64 Q_i = queries_at(&shared.Q, 0);
     for (int j = 0; j < max(job.keys, 1); j += Bc) {  // with no key, one masked tile makes O zero
         int key = job.start + j;
         if (warp_id() == 0) {
@@ -460,7 +443,7 @@ in_order(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap 
             }
             __syncthreads();  // the zeros are written
         }
-        start_scores(S, Q, &shared.K, 0);
+        start_scores(S, Q_i, &shared.K, 0);
         wgmma_wait<0>();
         wgmma_settle(S);
 
@@ -537,7 +520,7 @@ struct Ring {
     }
     // Waits until the slot was emptied in the lap before, and gives the barrier that will announce tile n.
     __device__ Mbarrier& claim(u32 n) {
-        empty[n % SLOTS].wait(n / SLOTS % 2 ^ 1);
+        empty[n % SLOTS].wait((n / SLOTS % 2) ^ 1);
         return full[n % SLOTS];
     }
     __device__ void await(u32 n) {
@@ -579,14 +562,15 @@ __device__ int uniform(int x) {
 // Jobs are cut from the end of a head, so the one that is not full is the first, which a causal mask makes the
 // cheapest. It may start before query 0.
 __device__ Job numbered_job(u32 number, Schedule schedule, const i64* kv_start, const i64* kv_end, Problem p) {
-    u32 first = number / (schedule.section * schedule.tiles) * schedule.section;
-    u32 heads_left = p.heads - first;
-    u32 width = min(schedule.section, heads_left);
-    u32 within = number - first * schedule.tiles;
+    u32 first_head = number / (schedule.section * schedule.tiles) * schedule.section;  // of this job's section
+    u32 heads_left = p.heads - first_head;
+    u32 heads = min(schedule.section, heads_left);     // only the last section can be short
+    u32 place = number - first_head * schedule.tiles;  // within the section: the head varies fastest
+    // The last section runs from long jobs to short, the one before it from short to long, and so on.
     bool longest_first = schedule.section == 1 || (heads_left - 1) / schedule.section % 2 == 0;
-    int from_end = longest_first ? within / width : schedule.tiles - 1 - within / width;
+    int from_end = longest_first ? place / heads : schedule.tiles - 1 - place / heads;  // 0: a head's longest job
     int i = (ceil_div(p.Nq, Br) - (from_end + 1) * schedule.consumers) * Br;
-    return Job::of(first + within % width, i, schedule.consumers * Br, kv_start, kv_end, p);
+    return Job::of(first_head + place % heads, i, schedule.consumers * Br, kv_start, kv_end, p);
 }
 
 __device__ void produce(Shared& shared, const TensorMap& q, const TensorMap& k, const TensorMap& v,
@@ -650,12 +634,12 @@ struct Consumer {
     float scale_log2;
     int strip;  // the first of this warp's rows in a job
     Turns turns;
-    Queries& Q;
     Scores& S;
     Weights& P;
     Outputs& O;
     u32 n = 0;  // the number of the tile of keys that S is for; P is for the one before
     Job job;
+    u64 Q_i;
     Softmax softmax;
 
     __device__ void begin_job(u32 round) {
@@ -663,7 +647,7 @@ struct Consumer {
         job = shared.jobs[round % SLOTS];
         job.keys = uniform(job.keys);
         job.reach = uniform(job.reach);
-        Q.take(shared.Q, turns.id * SLOTS + round % SLOTS);
+        Q_i = queries_at(shared.Q, turns.id * SLOTS + round % SLOTS);
         softmax = Softmax();
     }
 
@@ -696,7 +680,7 @@ struct Consumer {
     __device__ __forceinline__ void step(int j, bool first) {
         shared.K_ring.await(n);
         turns.take();
-        start_scores(S, Q, shared.K, n % SLOTS);
+        start_scores(S, Q_i, shared.K, n % SLOTS);
         begin_values(first);
         turns.pass();
         wgmma_wait<OVERLAPPED ? 1 : 0>();
@@ -712,7 +696,7 @@ struct Consumer {
         begin_job(0);
         shared.K_ring.await(0);
         turns.take();
-        start_scores(S, Q, shared.K, 0);  // the block's first step has no tile before it
+        start_scores(S, Q_i, shared.K, 0);  // the block's first step has no tile before it
         turns.pass();
         wgmma_wait<0>();
         exponentiate(0);
@@ -780,13 +764,14 @@ specialised(const __grid_constant__ TensorMap q, const __grid_constant__ TensorM
         }
     } else {
         grow_registers<CONSUMER_REGISTERS>();
-        Queries Q;
         Scores S;
         Weights P;
         Outputs O;
         int warp = uniform(warp_id() - 4);
         Turns turns{warp / 4, schedule.consumers};
-        Consumer{shared, p.scale * LOG2_E, warp * STRIP, turns, Q, S, P, O}.run(out, lse, schedule, p);
+        float scale_log2 = p.scale * LOG2_E;
+        int strip = warp * STRIP;
+        Consumer{shared, scale_log2, strip, turns, S, P, O}.run(out, lse, schedule, p);
     }
 }
 """,
@@ -794,6 +779,10 @@ specialised(const __grid_constant__ TensorMap q, const __grid_constant__ TensorM
 )
 
 MAX_CONSUMERS = {64: 3, 128: 2}  # by D: as many as have room in the registers for S, P and O
+STEP_OVERHEAD = 1.25  # a step takes this long, plus 1 for each consumer: two take far less than twice one's time
+SECTION_ROUNDS = 4  # the jobs that a block takes from one section
+SHORT_HEAD = 8  # jobs. Such a head is limited by memory, and does best with all its jobs side by side.
+MANY_ROUNDS = 8  # enough for the blocks' loads to even out unsorted
 
 
 class Schedule(NamedTuple):
@@ -808,15 +797,15 @@ def fitted_schedule(heads: int, Nq: int, triangle: bool, D: int, sms: int) -> Sc
     def time(consumers: int) -> float:
         tiles = ceil_div(Nq, consumers * Br)
         mean_length = (tiles + 1) / (2 * tiles) if triangle else 1  # of a job, against the longest
-        pace = consumers + 1.25  # they overlap: two take far less than twice as long as one
-        return max(1, ceil_div(heads * tiles, sms) * mean_length) * pace
+        return max(1, ceil_div(heads * tiles, sms) * mean_length) * (STEP_OVERHEAD + consumers)
 
     consumers = min(range(1, MAX_CONSUMERS[D] + 1), key=time)
     tiles = ceil_div(Nq, consumers * Br)
     jobs = heads * tiles
-    # Short heads are limited by memory, and do best with all their jobs side by side. Else a section is 4 rounds.
-    short = tiles <= 8 and (jobs >= 8 * sms or 2 * sms % tiles == 0)
-    section = ceil_div(heads, max(1, jobs // (4 * sms))) if triangle and not short else 1
+    evens_out = jobs >= MANY_ROUNDS * sms or 2 * sms % tiles == 0  # or there and back pairs long with short
+    if not triangle or (tiles <= SHORT_HEAD and evens_out):
+        return Schedule(consumers, tiles, 1, jobs)
+    section = ceil_div(heads, max(1, jobs // (SECTION_ROUNDS * sms)))
     return Schedule(consumers, tiles, section, jobs)
 
 
@@ -846,8 +835,11 @@ def flash_3(
     return out
 
 
+# ---- The recipe's function ----------------------------------------------------------------------------------
+
+
 def pays(a: Attention) -> bool:
-    """Whether to prefer `flash_3` to recipe 01, which keeps what it can do in one wave and with half a tile."""
+    """Whether to call `flash_3`. Recipe 01 wins with half a tile of keys, if its blocks all run at once."""
     B, Hq, Nq, _ = a.q.shape
     tiny = a.k.shape[2] <= Bc // 2 and B * Hq * ceil_div(Nq, 2 * Br) <= 2 * card_of(a.q.device).sm_count
     return not tiny and why_not(a) is None
