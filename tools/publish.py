@@ -1,6 +1,6 @@
-"""Merges runs into docs/results/results.json, recipe by recipe, and rewrites the figures in the docs from it.
+"""Merges runs into docs/results/results.json, recipe by recipe, and rewrites the docs' figures and pictures.
 
-With no file, it only rewrites the figures, and so marks those whose recipe has changed.
+With no file, it only rewrites those, and so marks those whose recipe has changed.
 """
 
 import argparse
@@ -11,7 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from kernel_cookbook.bench import record
+from kernel_cookbook.bench.results import TIME_BY_LENGTH
 from kernel_cookbook.loader import find_recipe
+from kernel_cookbook.page import ladders, roofline, roofs, studies
+from kernel_cookbook.page.run import Run
 
 import figures
 
@@ -46,6 +49,17 @@ def pages_for(document: dict[str, Any], root: Path) -> dict[Path, str]:
     return pages
 
 
+def pictures_for(document: dict[str, Any], root: Path) -> dict[Path, str]:
+    """The README's pictures: those that the results have the figures for."""
+    run = Run(document)
+    charts = [
+        ("speedups", ladders.speedups, any(climb.races for climb in run.climbs())),
+        ("roofline", roofline.roofline, run.ceilings and any(roofs.columns(run))),
+        ("attention", studies.attention, run.findings(TIME_BY_LENGTH)),
+    ]
+    return {root / RESULTS.with_name(f"{name}.svg"): draw(run) for name, draw, possible in charts if possible}
+
+
 def publish(runs: Sequence[Path], root: Path) -> None:
     """Writes nothing unless every recipe of every run can be published."""
     document = published(root)
@@ -56,10 +70,11 @@ def publish(runs: Sequence[Path], root: Path) -> None:
                 raise ValueError(f"{path}: {name} cannot be published, as {reason}")
         document["recipes"] |= run["recipes"]
         document["ceilings"] = run["ceilings"] or document["ceilings"]
-    pages = pages_for(document, root)
+    document["recipes"] = dict(sorted(document["recipes"].items()))
+    files = pages_for(document, root) | pictures_for(document, root)
     record.write_results(root / RESULTS, document["recipes"], document["ceilings"])
-    for page, text in pages.items():
-        page.write_text(text, "utf-8")
+    for file, text in files.items():
+        record.write_whole(file, text)
 
 
 if __name__ == "__main__":

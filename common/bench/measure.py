@@ -11,14 +11,13 @@ import torch
 from .. import simulator
 from ..compiler import CompileError
 from .ladder import Case, Ladder, Peer, Rung, Unsupported, Work
-from .results import Row, Table
+from .results import COUNTS, Row, Table
 from .timing import Call, Race, bytes_in, extra_memory, input_sets_needed, tensors_in
 from .verify import Judge, Mismatch, run_guarded
 
 # A peer is verified to show that it does the same work, not to grade its rounding, which is often coarser.
 PEER_SLACK = 8.0
 MAX_INPUT_SETS = 2048
-COUNTS = ("global_read", "global_written", "sectors_per_request", "bank_conflicts", "tensor_share")
 WORST_LINES = 4
 
 

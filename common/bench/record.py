@@ -3,6 +3,8 @@
 import datetime
 import hashlib
 import json
+import math
+import os
 import platform
 import re
 import subprocess
@@ -16,10 +18,11 @@ from ..cards import card_of
 from ..compiler import nvrtc_version
 from ..environment import load_cupy
 from ..kernel import HEADERS
-from ..loader import find_recipe
-from .results import Finding, RecipeResult, Row, Table
+from ..loader import find_recipe, title_of
+from .results import COUNTS, Finding, RecipeResult, Row, Table
 
 FORMAT_VERSION = 1
+PROVENANCE = ("date", "gpu", "arch", "simulated", "full", "versions", "commit", "source_hash")
 PACKAGE = Path(__file__).resolve().parents[1]
 
 Entry = dict[str, Any]
@@ -61,9 +64,8 @@ def make_entry(recipe: Path, result: RecipeResult, device: torch.device, full: b
         driver = cupy.cuda.runtime.driverGetVersion()
         versions["driver_cuda"] = f"{driver // 1000}.{driver % 1000 // 10}"
         versions["cupy"], versions["cudnn"] = cupy.__version__, str(torch.backends.cudnn.version())
-    title = re.match(r'"""(.*?)(?:"""|$)', recipe.read_text("utf-8"), re.MULTILINE)
     return {
-        "title": title[1] if title else recipe.stem,
+        "title": title_of(recipe),
         "date": datetime.date.today().isoformat(),
         "gpu": card.name,
         "arch": f"sm_{card.arch}",
@@ -84,21 +86,46 @@ def result_of(entry: Entry) -> RecipeResult:
 
 def write_results(path: Path, recipes: dict[str, Entry], ceilings: Entry | None = None) -> None:
     document = {"version": FORMAT_VERSION, "ceilings": ceilings, "recipes": dict(sorted(recipes.items()))}
+    write_whole(path, json.dumps(document, indent=1) + "\n")
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Writes under another name and renames, so that a run that is stopped leaves the old file as it was."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(path.name + ".part")
-    unfinished.write_text(json.dumps(document, indent=1) + "\n", "utf-8")
-    unfinished.replace(path)
+    unfinished = path.with_name(f"{path.name}.{os.getpid()}.part")
+    try:
+        unfinished.write_text(text, "utf-8", errors="replace", newline="\n")
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
 
 
 def read_results(path: Path) -> dict[str, Any]:
     try:
         document = json.loads(path.read_text("utf-8-sig"))
-        version = document["version"]
-    except (ValueError, KeyError, TypeError) as error:
+        if (version := document["version"]) == FORMAT_VERSION:
+            _check_form(document)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"{path} is not a results file: {error!r}") from None
     if version != FORMAT_VERSION:
         raise ValueError(f"{path} has format version {version}, and this code reads {FORMAT_VERSION}")
     return document
+
+
+def _check_form(document: dict[str, Any]) -> None:
+    """Raises if a field is missing, or if a figure is not a number that could have been measured."""
+    figures = list((document["ceilings"] or {}).values())
+    for entry in document["recipes"].values():
+        if missing := [name for name in PROVENANCE if name not in entry]:
+            raise KeyError(missing[0])
+        for table in result_of(entry).tables:
+            figures += [table.operations, table.least_bytes]
+            for row in table.rows:
+                figures += [row.microseconds, row.spread, row.rate, row.extra_bytes]
+                figures += [row.counts[name] for name in COUNTS] if row.counts else []
+    for figure in figures:
+        if figure is not None and not (isinstance(figure, int | float) and 0 <= figure < math.inf):
+            raise ValueError(f"{figure!r} is no measurement")
 
 
 def _commit(folder: Path) -> str | None:

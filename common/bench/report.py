@@ -1,4 +1,4 @@
-"""`make run-all`: every recipe in a process of its own, then one table and one results file."""
+"""`make run-all`: every recipe in a process of its own, then one table, one results file and one page."""
 
 import argparse
 import tempfile
@@ -10,6 +10,7 @@ import torch
 from rich.console import Console
 
 from ..cards import simulating
+from ..page import write_page
 from . import display, record
 from .ceilings import measure_ceilings
 from .flags import device_for, repeat_run_flags
@@ -43,10 +44,23 @@ def run_all(recipes: Sequence[Path], flags: argparse.Namespace) -> int:
     ceilings = _ceilings(console, session.device) if timing else None
     record.write_results(flags.out / "results.json", entries, ceilings)
     console.print(f"Each recipe's own tables: {flags.out / '*.txt'}. All figures: {flags.out / 'results.json'}.")
+    try:
+        make_page(flags.out / "results.json", flags.out, console)
+    except Exception as error:  # the results are safe, and the exit status is about them
+        console.print(f"The page could not be written: {error}", style="red", soft_wrap=True)
     failed = [name for name, result in results.items() if result.failures()]
     if failed:
         console.print(f"FAILED: {', '.join(failed)}", style="bold red")
     return 1 if failed else 0
+
+
+def make_page(results: Path, folder: Path, console: Console) -> int:
+    """Returns 1 if the page lacks a chart."""
+    reasons = write_page(results, folder / "report.html")
+    console.print(f"The report, for a browser: {folder / 'report.html'}", soft_wrap=True)
+    for reason in reasons:
+        console.print(f"It lacks some charts. {reason}", style="red", soft_wrap=True)
+    return 1 if reasons else 0
 
 
 def _entry_of(job: Job, recipe: Path, file: Path, session: Session) -> record.Entry:

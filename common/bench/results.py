@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+COUNTS = ("global_read", "global_written", "sectors_per_request", "bank_conflicts", "tensor_share")
+
 # The report draws the findings whose titles begin with these.
 TIME_BY_LENGTH = "Microseconds against length"
 MEMORY_BY_LENGTH = "Megabytes against length"

@@ -1,0 +1,120 @@
+"""Charts of ladders: all of them against their peers, and one case of one, timed or counted."""
+
+from collections.abc import Sequence
+
+from matplotlib.axes import Axes
+
+from ..bench.display import format_bytes, format_number
+from ..bench.results import Row, Table
+from .canvas import (
+    INK,
+    MUTED,
+    NARROW,
+    OTHER,
+    OURS,
+    OURS_PALE,
+    PEER,
+    PEER_PALE,
+    SMALL,
+    WIDE,
+    Canvas,
+    chart,
+    label_log_axis,
+)
+from .run import Run, has_figures, topic
+
+ROW, NAMES = 25, 150  # points: the height of a rung, and the width of its name and idea
+
+
+@chart
+def speedups(canvas: Canvas, run: Run) -> None:
+    climbs = [climb for climb in run.climbs() if climb.races]
+    top, step = 62, 16.5
+    bottom = top + step * len(climbs)
+    canvas.resize(WIDE, bottom + 28)
+    canvas.heading(
+        "Our best rung's speed over the fastest library's",
+        f"{run.cards}. A bar is the geometric mean of a ladder's cases, and a dot is one case.",
+    )
+    axes = canvas.axes(228, top, 452, bottom)
+    ratios = [race.ratio for climb in climbs for race in climb.races]
+    low, high = min(0.5, *ratios) / 1.15, max(2, *ratios) * 1.15
+    axes.set(xscale="log", xlim=(low, high), ylim=(len(climbs) - 0.5, -0.5), yticks=[])
+    ticks = [2.0**n for n in range(-12, 13, 1 if high / low < 200 else 2) if low <= 2.0**n <= high]
+    label_log_axis(axes.xaxis, "{:.3g}x".format, ticks)
+    axes.grid(axis="x")
+    axes.spines["left"].set_visible(False)
+    axes.axvline(1, color=INK, linewidth=0.8)
+    canvas.text(498, top - 8, "ratio", size=SMALL, color=MUTED, ha="right")
+    canvas.text(508, top - 8, "fastest peer", size=SMALL, color=MUTED)
+    for i, climb in enumerate(climbs):
+        y, won = top + step * (i + 0.5), round(climb.ratio, 2) >= 1
+        if i == 0 or climb.recipe != climbs[i - 1].recipe:
+            canvas.text(14, y, topic(climb.recipe), 120)
+        canvas.text(222, y, climb.name, 90, SMALL, color=MUTED, ha="right")
+        canvas.text(498, y, f"{climb.ratio:.2f}x", color=OURS if won else PEER, weight="bold", ha="right")
+        canvas.text(508, y, climb.peers, 156, SMALL, color=MUTED)
+        axes.barh(i, climb.ratio - 1, 0.62, left=1, color=OURS_PALE if won else PEER_PALE)
+        cases = [race.ratio for race in climb.races]
+        axes.plot(cases, [i] * len(cases), "o", color=OURS if won else PEER, markersize=3.2, markeredgewidth=0)
+
+
+@chart
+def timed(canvas: Canvas, table: Table) -> None:
+    rows = [row for row in table.rows if row.rate]
+    best, peer = table.fastest("rung"), table.fastest("peer")
+    colours = {"rung": OURS_PALE, "peer": PEER_PALE, "yardstick": OTHER}
+    _name_rows(canvas, rows, peer)
+    axes = _bars(
+        canvas,
+        (NAMES, NARROW - 42),
+        table.unit,
+        [(row.rate or 0, _spell_rate(row.rate or 0)) for row in rows],
+        [OURS if row is best else PEER if row is peer else colours[row.role] for row in rows],
+    )
+    if peer and peer.rate:
+        axes.axvline(peer.rate, color=PEER, linewidth=0.9, linestyle=(0, (3, 2)), clip_on=False)
+
+
+@chart
+def counted(canvas: Canvas, table: Table) -> None:
+    rows = [row for row in table.rows if has_figures(row)]
+    counts = [row.counts for row in rows if row.counts]
+    _name_rows(canvas, rows, None)
+    traffic = [one["global_read"] + one["global_written"] for one in counts]
+    conflicts = [one["bank_conflicts"] for one in counts]
+    _bars(canvas, (NAMES, 202), "global traffic", [(n, format_bytes(n)) for n in traffic], [OURS] * len(rows), 42)
+    _bars(canvas, (254, 288), "bank conflicts", [(n, f"{n:,.0f}") for n in conflicts], [PEER] * len(rows), 42)
+
+
+def _name_rows(canvas: Canvas, rows: Sequence[Row], fastest_peer: Row | None) -> None:
+    canvas.resize(NARROW, ROW * len(rows) + 20)
+    for i, row in enumerate(rows):
+        y = 16 + ROW * (i + 0.5)
+        role = "fastest peer" if row is fastest_peer else "peer" if row.role == "peer" else "other work, for scale"
+        canvas.text(0, y - 5, row.name, NAMES, weight="bold" if row.role == "rung" else "normal")
+        canvas.text(0, y + 5.5, row.idea if row.role == "rung" else role, NAMES + 12, 7.5, color=MUTED)
+
+
+def _bars(
+    canvas: Canvas,
+    span: tuple[float, float],
+    title: str,
+    values: Sequence[tuple[float, str]],
+    colours: Sequence[str],
+    room: float = 40,
+) -> Axes:
+    """A bar for each row, and the figures in a column to their right."""
+    axes = canvas.axes(span[0], 16, span[1], 16 + ROW * len(values))
+    axes.barh(range(len(values)), [value for value, _ in values], 0.56, color=colours)
+    axes.set(xlim=(0, max(value for value, _ in values) or 1), ylim=(len(values) - 0.5, -0.5))
+    axes.set(xticks=[], yticks=[])
+    axes.spines["bottom"].set_visible(False)
+    canvas.text(span[1] + room - 1, 7, title, size=SMALL, color=MUTED, ha="right")
+    for i, (_, words) in enumerate(values):
+        canvas.text(span[1] + room - 1, 16 + ROW * (i + 0.5), words, size=SMALL + 0.5, ha="right")
+    return axes
+
+
+def _spell_rate(rate: float) -> str:
+    return f"{rate / 1e6:.2f} M" if rate >= 1e6 else format_number(rate)
