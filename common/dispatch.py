@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .eight_bit import checked_linear
 from .hopper import is_hopper
 from .loader import load_recipe
 
@@ -49,7 +50,7 @@ def scaled_linear(
     x_q: Tensor, x_scale: Tensor, w_q: Tensor, w_scale: Tensor, bias: Tensor | None, out_dtype: torch.dtype
 ) -> Tensor:
     eight_bit = load_recipe("12")  # it has FP8 for every card
-    a = eight_bit.checked_linear(x_q, x_scale, w_q, w_scale, bias, out_dtype)
+    a = checked_linear(x_q, x_scale, w_q, w_scale, bias, out_dtype)
     recipe = eight_bit if eight_bit.pays(a) else load_recipe("06")
     return recipe.best_rung(a)(a).view(*x_q.shape[:-1], len(w_q))
 

@@ -36,13 +36,15 @@ Try       1. In `Cursor::advance`, delete the line that flips the parity, and ru
              most, because on so small a C it trades reuse for more blocks.
 """
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Unsupported, Work, close_to, main
+from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Unsupported, close_to, main
+from kernel_cookbook.bench.peers import cublas
+from kernel_cookbook.bench.products import flops, random_gemm
 from kernel_cookbook.cards import card_of
+from kernel_cookbook.gemm import Gemm
 from kernel_cookbook.hopper import HOPPER, TensorMap, fits_tma, is_hopper
 from kernel_cookbook.inputs import ceil_div, rows_aligned
 from kernel_cookbook.kernel import Kernel, Snippet
@@ -52,21 +54,6 @@ import torch
 from torch import Tensor
 
 ROW_BYTES = 128  # of every slab and box
-
-
-class Gemm(NamedTuple):
-    """The arguments of every rung, as in recipe 04."""
-
-    a: Tensor
-    b: Tensor  # as it is stored: [K, N], or [N, K] if `transposed`
-    transposed: bool
-    bias: Tensor | None
-    out_dtype: torch.dtype
-
-    @property
-    def sizes(self) -> tuple[int, int, int]:
-        """M, N and K."""
-        return self.a.shape[0], self.b.shape[0 if self.transposed else 1], self.a.shape[1]
 
 
 # ---- Reference: the formula in float64 ----------------------------------------------------------------------
@@ -720,32 +707,13 @@ def rms_normed(g: Gemm, gamma: Tensor, eps: float, tile: Tile | None = None) -> 
 
 # ---- Peers, cases, and the run ------------------------------------------------------------------------------
 
-
-def inputs(
-    dtype: torch.dtype,
-    device: torch.device,
-    M: int,
-    N: int,
-    K: int,
-    transposed: bool = False,
-    bias: bool = False,
-) -> tuple[Gemm]:
-    a = torch.randn(M, K, dtype=dtype, device=device)
-    b = torch.empty((N, K) if transposed else (K, N), dtype=dtype, device=device).normal_(std=max(K, 1) ** -0.5)
-    return (Gemm(a, b, bool(transposed), torch.randn(N, dtype=dtype, device=device) if bias else None, dtype),)
-
-
-def cublas(g: Gemm) -> Callable[[], Tensor]:
-    return partial(torch.nn.functional.linear, g.a, g.b if g.transposed else g.b.T, g.bias)
-
-
 LARGE = Tile(128, 256, 1)
 LINEAR_LAYERS = [(4096, 3072, 768), (512, 4096, 4096), (128, 8192, 8192), (1024, 2048, 2048)]
 LADDER = Ladder(
     name="16-bit",
-    inputs=inputs,
+    inputs=random_gemm,
     verifier=close_to(reference),
-    work=lambda g: Work(2 * math.prod(g.sizes), "TFLOP/s"),
+    work=flops,
     rungs=[
         Rung("wgmma", "TMA and wgmma, a slab at a time", one_slab),
         Rung("ring", "a producer and consumers", partial(specialised, tile=LARGE, staged=False, persistent=False)),

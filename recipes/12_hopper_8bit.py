@@ -25,29 +25,35 @@ Paper     [1] Micikevicius et al. 2022, FP8 Formats for Deep Learning, table 1  
               Sx, Sw, bias       Factors    registers while the tile is multiplied; then shared memory
 
           [2] has a scale for every 128 values along K, and applies it while promoting. Ours span a row.
+          There are four ladders: FP8 with promoted sums, which kc.scaled_linear uses; FP8 with the tensor cores'
+          own short sums; INT8; and quantising to FP8.
+
 Borrows   From recipe 10: the ring, its roles and stores (RING), its tiles and its launcher. From recipe 06: the
-          arguments and their checks, the search for a row's largest value, and INT8's quantiser and mma rung.
+          reference, the search for a row's largest value, and INT8's quantiser and mma rung.
 Limits    wgmma needs compute capability 9.0; on other cards the mma rung takes FP8, and recipe 06 INT8. K is
           padded to a multiple of 16 by a copy. No e5m2, zero points or scales along K. A row that holds NaN or
           infinity gets a scale that is not finite, and so do its outputs. Production kernels round x inside the
           kernel that makes it.
 Try       1. In `multiply_promoted`, pass `true` in place of `step > 0`, and run with --check: each partial sum now
              starts from the one before, and is counted again.
-          2. In `to_e4m3`, drop the fminf, and run the tests of this recipe: on a T4, 465 turns into NaN.
-          3. In `outliers`, add 10**6 to the sizes: the small values fall out of e4m3's range, and FP8 fails too.
+          2. In `to_e4m3`, drop the fminf, and run the tests of this recipe: on the simulated T4, 465 becomes NaN.
+          3. In `outliers`, add an outlier of 10**6, and run with --simulate: the small values fall out of e4m3's
+             range, and FP8 fails too.
 """
 
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Session, Study, Unsupported, Work, main
+from kernel_cookbook.bench.peers import eager_and_compiled
 from kernel_cookbook.bench.results import Finding
 from kernel_cookbook.bench.verify import BOUNDS, Judge, Mismatch, Verdict, compare
 from kernel_cookbook.cards import card_of
+from kernel_cookbook.eight_bit import Linear, Quantized
+from kernel_cookbook.gemm import Gemm
 from kernel_cookbook.hopper import is_hopper
-from kernel_cookbook.inputs import ceil_div, check_floats, check_number, check_shapes, rows_aligned
+from kernel_cookbook.inputs import as_matrix, ceil_div, check_floats, check_number, check_shapes, rows_aligned
 from kernel_cookbook.kernel import Kernel, Snippet
 from kernel_cookbook.loader import load_recipe
 from kernel_cookbook.memory import empty
@@ -62,15 +68,13 @@ FP8 = torch.float8_e4m3fn
 LARGEST = 448.0
 SLAB = 128  # values along K
 
-# Recipe 06's tuples, which a type checker cannot follow through load_recipe. The values may now be FP8.
-Quantized = Any  # (values [rows, K], scales [rows])
-Linear = Any  # (x, w, bias, dtype of y): the arguments of every GEMM rung
 Tile = tuple[int, int, int]  # BM, BN, and the blocks of a cluster
 
 
 def sizes(a: Linear) -> tuple[int, int, int]:
     """M, N and K."""
-    return a.x.values.shape[0], *a.w.values.shape
+    N, K = a.w.values.shape
+    return len(a.x.values), N, K
 
 
 # ---- Reference: the formula in float64, which holds the products of either format exactly -------------------
@@ -99,9 +103,12 @@ __device__ u8 to_e4m3(float x) {
 #else
     float size = fminf(fabsf(x), LARGEST);
     u32 word = __float_as_uint(size);
-    u32 to_nearest_even = 0x7ffff + (word >> 20 & 1);  // 20 of the 23 fraction bits go
-    u32 normal = ((word + to_nearest_even) >> 20) - ((127 - 7) << 3);
-    u32 subnormal = __float2int_rn(size * 0x1p9f);
+    // A normal number loses 20 of its 23 fraction bits. Adding just under half of the last kept bit rounds to
+    // nearest; adding that bit too sends a tie to even. A carry runs into the exponent, as it should.
+    u32 last_kept = word >> 20 & 1;
+    u32 kept = (word + 0x7ffff + last_kept) >> 20;
+    u32 normal = kept - ((127 - 7) << 3);           // the exponent's bias goes from 127 to 7
+    u32 subnormal = __float2int_rn(size * 0x1p9f);  // in steps of 2^-9
     u32 sign = __float_as_uint(x) >> 31 << 7;
     return x != x ? 0x7f : sign | (size < 0x1p-6f ? subnormal : normal);
 #endif
@@ -155,7 +162,7 @@ def round_rows(x: Tensor, scale: float | None = None) -> Quantized:
     values, scales = empty(x.shape, FP8, x.device), empty((rows,), torch.float32, x.device)
     warps = min(max(ceil_div(runs, 4 * 32), 1), 16)
     ROUND_ROWS(rows, 32 * warps, (x, values, scales, runs, scale or 0.0), T=x.dtype, WIDTH=width)
-    return int8.Quantized(values, scales)
+    return Quantized(values, scales)
 
 
 # ---- FP8, rung 1: mma, on every card ------------------------------------------------------------------------
@@ -180,7 +187,7 @@ constexpr float RESTORE = NATIVE ? 1.0f : 0x1p16f;        // widening divides ea
 __device__ u32 widen_odd_bytes(u32 word) {
     u32 sizes = word & 0x7f007f00;
     u32 is_nan = (sizes + 0x01000100) & 0x80008000;  // only all ones carries
-    return word & 0x80008000 | (is_nan | sizes) >> 1;
+    return (word & 0x80008000) | ((is_nan | sizes) >> 1);
 }
 
 // 16 x 8 sums of 32 products, with the fragments of mma<i8>.
@@ -237,10 +244,14 @@ __device__ void multiply_slab(float (&sums)[WM / 16][WN / 8][4], const u8* x, co
         }
     }
 #pragma unroll
-    for (int at = 0; at < WM * WN / WARP_SIZE; at++) {
-        int i = at / (WN / 2);
-        int j = at / 4 % (WN / 8);
-        sums[i][j][at % 4] += RESTORE * partial[i][j][at % 4];
+    for (int i = 0; i < WM / 16; i++) {
+#pragma unroll
+        for (int j = 0; j < WN / 8; j++) {
+#pragma unroll
+            for (int e = 0; e < 4; e++) {
+                sums[i][j][e] += RESTORE * partial[i][j][e];
+            }
+        }
     }
 }
 
@@ -272,14 +283,18 @@ fp8_mma(const e4m3* x, const e4m3* w, const float* __restrict__ Sx, const float*
     cp_async_wait<0>();
 
 #pragma unroll
-    for (int at = 0; at < WM * WN / WARP_SIZE; at++) {
-        int i = at / (WN / 2);
-        int j = at / 4 % (WN / 8);
-        int row = m + warp_m + 16 * i + at / 2 % 2 * 8 + lane_id() / 4;
-        int column = n + warp_n + 8 * j + lane_id() % 4 * 2 + at % 2;
-        if (row < M && column < N) {
-            float shift = bias ? float(bias[column]) : 0.0f;
-            y[i64(row) * N + column] = OUT(Sx[row] * Sw[column] * sums[i][j][at % 4] + shift);
+    for (int i = 0; i < WM / 16; i++) {
+#pragma unroll
+        for (int j = 0; j < WN / 8; j++) {
+#pragma unroll
+            for (int e = 0; e < 4; e++) {
+                int row = m + warp_m + 16 * i + e / 2 * 8 + lane_id() / 4;
+                int column = n + warp_n + 8 * j + lane_id() % 4 * 2 + e % 2;
+                if (row < M && column < N) {
+                    float shift = bias ? float(bias[column]) : 0.0f;
+                    y[i64(row) * N + column] = OUT(Sx[row] * Sw[column] * sums[i][j][e] + shift);
+                }
+            }
         }
     }
 }
@@ -316,9 +331,10 @@ def fp8_mma(a: Linear) -> Tensor:
 
 
 # ---- INT8 and FP8 through wgmma: the scales -----------------------------------------------------------------
-# With the tensor cores' own sums, the only new code is the epilogue, and they stand idle while it runs. A lane
-# needs the scale and bias of a quarter of the tile's columns: too many to hold, and slow to fetch one by one. So
-# each lane loads a 32nd of them before the tile is multiplied, and later the warp pools them in a staging box:
+# The `wgmma` rung of INT8 and of short FP8 sums is recipe 10's ring with a new epilogue, which the promoted rungs
+# share. The tensor cores stand idle while it runs, so it must be short. A lane needs the scale and bias of a
+# quarter of the tile's columns: too many to hold, and slow to fetch one by one. So each lane loads a 32nd of them
+# before the tile is multiplied, and later the warp pools them in a staging box:
 #
 #      loaded by lane    0       1       2       3       4       5       6       7       8
 #      table          [ S0 b0 | S1 b1 | S2 b2 | S3 b3 | S4 b4 | S5 b5 | S6 b6 | S7 b7 | S8 b8 | ...
@@ -460,7 +476,7 @@ def launch(kernel: Kernel, a: Linear, tile: Tile | None, **defines: bool) -> Ten
     """Without a tile, recipe 10 chooses one to fit the problem."""
     if reason := why_not_wgmma(a):
         raise Unsupported(reason)
-    g = hopper.Gemm(padded(a.x.values), padded(a.w.values), True, None, a.dtype)  # 8-bit wgmma needs W as [N, K]
+    g = Gemm(padded(a.x.values), padded(a.w.values), True, None, a.dtype)  # 8-bit wgmma needs W as [N, K]
     return hopper.launch_ring(
         kernel,
         g,
@@ -596,11 +612,8 @@ def quantize_fp8(x: Tensor, *, scale: float | None = None) -> tuple[Tensor, Tens
     check_shapes(x=(x, "... K"))
     if scale is not None and not int8.SMALLEST_SCALE <= check_number("scale", scale) <= 1 / int8.SMALLEST_SCALE:
         raise ValueError(f"scale must be from 2^-126 to 2^126, or None for a scale for each row, not {scale}")
-    q = round_rows(int8.as_matrix(x), scale)
+    q = round_rows(as_matrix(x), scale)
     return q.values.view(x.shape), q.scales.view(x.shape[:-1])
-
-
-checked_linear = int8.checked_linear
 
 
 def pays(a: Linear) -> bool:
@@ -633,7 +646,7 @@ def accumulator(session: Session) -> Iterator[Finding]:
     for signs, shape in (("mixed", torch.clone), ("all positive", torch.abs)):
         for K in (128, 1024) if session.simulated else (128, 1024, 4096, 16384, 65536):
             x, w = shape(torch.randn(2, 64, K, generator=generator)).to(session.device)
-            a = int8.Linear(round_rows(x), round_rows(w), None, torch.float32)
+            a = Linear(round_rows(x), round_rows(w), None, torch.float32)
             results = wgmma(a), wgmma(a, promoted=True), fp8_mma(a)
             rows.append((signs, K, *(f"{relative_error(y, reference(a)):.1e}" for y in results)))
     columns = ["products", "K", "wgmma's own sums", "promoted", "mma, in fp16"]
@@ -648,7 +661,7 @@ def outliers(session: Session) -> Iterator[Finding]:
     for outlier in (1, 10, 30, 100, 1000):
         x[:, 0] = outlier
         results = (
-            multiply(int8.Linear(quantize(x), quantize(weight), None, torch.float32))
+            multiply(Linear(quantize(x), quantize(weight), None, torch.float32))
             for quantize, multiply in ((int8.per_row, int8.fused), (round_rows, fp8_mma))
         )
         rows.append((outlier, *(f"{relative_error(y, exact):.1%}" for y in results)))
@@ -661,7 +674,7 @@ def outliers(session: Session) -> Iterator[Finding]:
 
 def torch_round_rows(x: Tensor) -> Quantized:
     scales = (x.abs().amax(-1).float() / LARGEST).clamp(min=int8.SMALLEST_SCALE)
-    return int8.Quantized((x / scales[:, None]).clamp(-LARGEST, LARGEST).to(FP8), scales)
+    return Quantized((x / scales[:, None]).clamp(-LARGEST, LARGEST).to(FP8), scales)
 
 
 def judge_rounding(x: Tensor) -> Judge:
@@ -687,10 +700,7 @@ QUANTIZE = Ladder(
     verifier=judge_rounding,
     work=lambda x: Work(x.nbytes + x.numel(), "GB/s", operations=3 * x.numel()),  # maximum, scale, round
     rungs=[Rung("per-row", "to e4m3, saturating", round_rows)],
-    peers=[
-        Peer("torch", lambda x: partial(torch_round_rows, x)),
-        Peer("torch.compile", lambda x: partial(torch.compile(torch_round_rows, dynamic=False), x), compiled=True),
-    ],
+    peers=eager_and_compiled(torch_round_rows),
     checks=[Case(torch.float16, M=9, K=1096), Case(torch.float32, M=3, K=77)],
     counted=[Case(torch.float16, M=8, K=4096)],
     timed=[Case(torch.float16, M=4096, K=4096)],
@@ -706,13 +716,13 @@ def inputs(
     def operand(rows: int) -> Quantized:
         scales = torch.ones(rows, device=device) if whole else (0.5 + torch.rand(rows, device=device)) / 256
         if element == torch.int8:
-            return int8.Quantized(torch.randint(-128, 128, (rows, K), dtype=element, device=device), scales)
+            return Quantized(torch.randint(-128, 128, (rows, K), dtype=element, device=device), scales)
         if whole:
-            return int8.Quantized(torch.randint(-3, 4, (rows, K), device=device).to(FP8), scales)
-        return int8.Quantized(torch_round_rows(torch.randn(rows, K, device=device)).values, scales)
+            return Quantized(torch.randint(-3, 4, (rows, K), device=device).to(FP8), scales)
+        return Quantized(torch_round_rows(torch.randn(rows, K, device=device)).values, scales)
 
     bias = None if whole else torch.randn(N, dtype=dtype, device=device)
-    return (int8.Linear(operand(M), operand(N), bias, dtype),)
+    return (Linear(operand(M), operand(N), bias, dtype),)
 
 
 def accumulator_bound(products: int) -> float:
@@ -730,8 +740,10 @@ def judge_linear(a: Linear, promoted: bool = True) -> Judge:
     expected, K, is_fp8 = reference(a), sizes(a)[2], a.x.values.dtype == FP8
     x, w = a.x.values.double(), a.w.values.double()
     bound = BOUNDS[a.dtype] + (accumulator_bound(min(K, SLAB) if promoted else K) if is_fp8 else 0)
-    if a.dtype == torch.float32 and not x.frac().any() and not w.frac().any() and expected.equal(x @ w.T):
-        bound *= bool((x.abs() @ w.abs().T > 2 ** (13 if is_fp8 else 24)).any())
+    whole = a.dtype == torch.float32 and not x.frac().any() and not w.frac().any() and expected.equal(x @ w.T)
+    largest_exact_sum = 2**13 if is_fp8 else 2**24
+    if whole and (x.abs() @ w.abs().T <= largest_exact_sum).all():
+        bound = 0.0
     return lambda y, slack: (
         compare(y, expected, slack * bound) if y.is_floating_point() else compare(y, x @ w.T, 0.0)
     )

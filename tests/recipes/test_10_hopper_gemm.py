@@ -21,7 +21,7 @@ every_tile = pytest.mark.parametrize("tile", recipe.TILES, ids=lambda tile: f"{t
 
 
 def problem(device, M, N, K, dtype=torch.bfloat16, **options):
-    return recipe.inputs(dtype, device, M, N, K, **options)[0]
+    return recipe.LADDER.inputs(dtype, device, M, N, K, **options)[0]
 
 
 @pytest.fixture

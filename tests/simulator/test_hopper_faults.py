@@ -17,7 +17,7 @@ RACE, COPYING, MULTIPLYING = "shared-memory race", "async copy in flight", "wgmm
 
 def multiply(recipe):
     """One cluster, with a K that goes round the ring twice."""
-    (gemm,) = recipe.inputs(torch.float16, torch.device("cpu"), M=256, N=256, K=640, transposed=True)
+    (gemm,) = recipe.LADDER.inputs(torch.float16, torch.device("cpu"), M=256, N=256, K=640, transposed=True)
     recipe.specialised(gemm, tile=recipe.Tile(128, 256, 2))
 
 
