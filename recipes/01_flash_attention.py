@@ -42,8 +42,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Unsupported, Work, close_to, main
+from kernel_cookbook.bench import Case, Ladder, Recipe, Rung, Unsupported, Work, close_to, main
 from kernel_cookbook.bench.lengths import against_length
+from kernel_cookbook.bench.sdpa import sdpa, sdpa_peers
 from kernel_cookbook.cards import card_of
 from kernel_cookbook.heads import check_heads, checked_scale
 from kernel_cookbook.inputs import (
@@ -60,7 +61,7 @@ from kernel_cookbook.memory import empty
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import SDPBackend
 
 
 class Attention(NamedTuple):
@@ -76,7 +77,7 @@ class Attention(NamedTuple):
     lse: Tensor | None = None
 
 
-# ---- Reference: the formula in float64, a head at a time ---------------------------------------------------
+# ---- Reference: the formula in float64, a head at a time ----------------------------------------------------
 
 
 def reference(a: Attention) -> Tensor:
@@ -94,7 +95,7 @@ def reference(a: Attention) -> Tensor:
     return out
 
 
-# ---- What all rungs share: where a head's data is, and which keys a query sees -----------------------------
+# ---- What all rungs share: where a head's data is, and which keys a query sees ------------------------------
 #
 # Keys are numbered from kv_start, so padding on either side is never read. With Nq = 3 and 5 valid keys:
 #
@@ -631,7 +632,8 @@ flash_mma(const T* q, const T* k, const T* v, const i64* kv_start, const i64* kv
                 int visible = head.keys_seen_by(i + lane_row + 8 * r) - j - 2 * (lane_id() % 4);
 #pragma unroll
                 for (int x = 0; x < Bc / 4; x++) {
-                    value_of(S, r, x) = x / 2 * 8 + x % 2 < visible ? value_of(S, r, x) : -INFINITY;
+                    int column = x / 2 * 8 + x % 2;  // counted, like `visible`, from this lane's first
+                    value_of(S, r, x) = column < visible ? value_of(S, r, x) : -INFINITY;
                 }
             }
         }
@@ -764,7 +766,8 @@ def inputs(
     Nk: int | None = None,
     padded: bool = False,
 ) -> tuple[Attention]:
-    Hkv, Nk = Hkv or H, N if Nk is None else Nk
+    Hkv = Hkv or H
+    Nk = N if Nk is None else Nk
     check_heads(H, Hkv, d)
     q = torch.randn(B, H, N, d, dtype=dtype, device=device)
     k, v = (torch.randn(B, Hkv, Nk, d, dtype=dtype, device=device) for _ in range(2))
@@ -784,14 +787,8 @@ def work(a: Attention) -> Work:
     return Work(4 * B * H * scores * d, "TFLOP/s")
 
 
-def sdpa(backend: SDPBackend, a: Attention) -> Callable[[], Tensor]:
-    def call() -> Tensor:
-        with sdpa_kernel(backend):
-            return torch.nn.functional.scaled_dot_product_attention(
-                a.q, a.k, a.v, is_causal=a.causal, enable_gqa=a.q.shape[1] != a.k.shape[1]
-            )
-
-    return call
+def peer(backend: SDPBackend, a: Attention) -> Callable[[], Tensor]:
+    return partial(sdpa, backend, a.q, a.k, a.v, a.causal)
 
 
 LADDER = Ladder(
@@ -807,11 +804,7 @@ LADDER = Ladder(
         Rung("swizzled", "no bank conflicts", partial(flash_mma, pipelined=False)),
         Rung("pipelined", "copy while computing", flash_mma),
     ],
-    peers=[
-        Peer("SDPA efficient", partial(sdpa, SDPBackend.EFFICIENT_ATTENTION)),
-        Peer("SDPA flash", partial(sdpa, SDPBackend.FLASH_ATTENTION)),
-        Peer("SDPA cuDNN", partial(sdpa, SDPBackend.CUDNN_ATTENTION)),
-    ],
+    peers=sdpa_peers(peer),
     checks=[
         Case(torch.float16, B=1, H=2, N=130, d=64, causal=True),
         Case(torch.bfloat16, B=2, H=4, N=33, d=128, causal=True, Hkv=2, Nk=77, padded=True),

@@ -50,7 +50,8 @@ from typing import Any, NamedTuple
 
 from kernel_cookbook import simulator
 from kernel_cookbook.bench import Finding, close_to, compare, main
-from kernel_cookbook.bench.ladder import Case, Ladder, Peer, Recipe, Rung, Session, Study, Unsupported, Work
+from kernel_cookbook.bench.ladder import Case, Ladder, Recipe, Rung, Session, Study, Unsupported, Work
+from kernel_cookbook.bench.sdpa import sdpa_of_one_query, sdpa_peers
 from kernel_cookbook.bench.timing import Race, bytes_in, input_sets_needed
 from kernel_cookbook.cards import card_of
 from kernel_cookbook.heads import check_heads, checked_scale, padded_head_size
@@ -69,7 +70,7 @@ from kernel_cookbook.memory import empty
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import SDPBackend
 from torch.nn.functional import scaled_dot_product_attention
 
 MAX_CAPACITY = 2**30  # keys are counted in an int
@@ -164,7 +165,8 @@ __device__ float score(float dot, bool visible, const Problem& p) {
     return visible ? __fmul_rn(dot, p.scale_log2) : -INFINITY;
 }
 
-// A row is spread over several lanes. This lane's x-th value lies in this column: each kernel has its own layout.
+// A row is spread over several lanes, and this lane's x-th value lies in this column. Each kernel below has a
+// layout of its own, and defines this function to match.
 __device__ int column_of(int x);
 
 template <class Element, int COLUMNS>
@@ -279,7 +281,8 @@ def attend(kernel: Kernel, a: Decode, heads: int, blocks_an_sm: int, **defines: 
         (tasks, splits), 32, arguments, T=T, Length=a.lengths.dtype, D=padded_head_size(d), HEADS=heads, **defines
     )
     if splits > 1:
-        lanes, threads = 1 if splits <= 8 else 8, 256
+        threads = 256
+        lanes = 1 if splits <= 8 else 8
         blocks = ceil_div(out.numel() * lanes, threads)
         MERGE(blocks, threads, (partial, out, out.numel(), splits, d), T=T, LANES=lanes)
     return out
@@ -475,7 +478,9 @@ decode_mma(const T* q, const T* k, const T* v, const Length* lengths, T* out, fl
         start_copy(stage * Bc);
     }
 
-    u32 Q[D / 16][4];  // read once, so each lane fetches its own pairs of values straight from global memory
+    // Q is read once, so each lane fetches its own pairs straight from global memory. Q[c] is an mma's A for 16
+    // columns: its four pairs are rows r = 0, 1 of the first 8 columns, then rows 0, 1 of the second 8.
+    u32 Q[D / 16][4];
 #pragma unroll
     for (int r = 0; r < 2; r++) {
         const u32* pairs = reinterpret_cast<const u32*>(q + task.q + row_of(r) * p.q_head);
@@ -529,7 +534,7 @@ def decode_mma(a: Decode, pipelined: bool = True) -> Tensor:
         raise Unsupported(reason)
     stages = 2 if pipelined and card_of(a.q.device).arch >= 80 else 1  # sm_75 has no cp.async
     shared = stages * 2 * MMA_KEYS * padded_head_size(a.q.shape[-1]) * a.q.element_size()
-    blocks = min(max(BYTES_IN_FLIGHT // shared, 4), 8)
+    blocks = min(max(BYTES_IN_FLIGHT // shared, 4), 8)  # an SM: at least one for each of its four schedulers
     return attend(DECODE_MMA, a, MMA_ROWS, blocks, shared=shared, Bc=MMA_KEYS, STAGES=stages)
 
 
@@ -558,7 +563,7 @@ def decode_attention(
     return decode_plain(a) if why_not_tensor_cores(a) else decode_mma(a)
 
 
-# ---- Prefill, then decode: what the cache saves -------------------------------------------------------------
+# ---- Study: prefill, then decode, and what the cache saves --------------------------------------------------
 # A decode step writes one row of each cache and attends. Prefill, which fills the cache from a prompt, is the
 # same call: give each of the N tokens a view of the one cache, and the lengths 1 to N. (That reads the cache once
 # for every token. Recipe 01 shares those reads among a tile of queries, and is the kernel for long prompts.)
@@ -671,17 +676,10 @@ def work(a: Decode) -> Work:
     return Work(2 * keys * Hkv * d * a.q.element_size() + 2 * a.q.nbytes, "GB/s", 4 * keys * a.q[:1].numel())
 
 
-def sdpa(backend: SDPBackend, a: Decode, folded: bool) -> Callable[[], Tensor]:
-    """`folded` passes a group as queries of one head. Each backend is given the form that suits it."""
+def peer(backend: SDPBackend, a: Decode) -> Callable[[], Tensor]:
     if bool((a.lengths != a.k_cache.shape[2]).any()):
         raise Unsupported("takes no lengths")
-    q = a.q.unflatten(1, (-1, a.group if folded else 1))
-
-    def call() -> Tensor:
-        with sdpa_kernel(backend):
-            return scaled_dot_product_attention(q, a.k_cache, a.v_cache, enable_gqa=not folded).flatten(1, 2)
-
-    return call
+    return sdpa_of_one_query(backend, a.q, a.k_cache, a.v_cache)
 
 
 LADDER = Ladder(
@@ -696,11 +694,7 @@ LADDER = Ladder(
         Rung("mma", "the group as the rows of an mma", partial(decode_mma, pipelined=False)),
         Rung("pipelined", "a ring of tiles in flight", decode_mma),
     ],
-    peers=[
-        Peer("SDPA efficient", partial(sdpa, SDPBackend.EFFICIENT_ATTENTION, folded=True)),
-        Peer("SDPA flash", partial(sdpa, SDPBackend.FLASH_ATTENTION, folded=False)),
-        Peer("SDPA cuDNN", partial(sdpa, SDPBackend.CUDNN_ATTENTION, folded=False)),
-    ],
+    peers=sdpa_peers(peer),
     checks=[
         Case(torch.float16, B=3, Hq=8, Hkv=2, N=200, d=64, ragged=True),
         Case(torch.bfloat16, B=2, Hq=19, Hkv=1, N=77, d=104, ragged=True),

@@ -32,10 +32,10 @@ Limits    d <= 256. Lengths are clamped to what the table can hold, a page numbe
           of zeros, and a query that sees no key gives zeros. A pool is never copied: the tensor-core rungs take
           16-bit rows aligned to 16 bytes, and rung 1 takes all the rest. Long prompts are faster in recipe 01.
           Servers also find shared prefixes by hashing, and evict sequences when the pages run out.
-Try       1. Run with --shape page_size=1, then 256. The keys are scattered very differently, and the bytes read
-             hardly change: one head's row is already several whole sectors.
-          2. In `PageAllocator.fork`, leave out the loop that adds references. The study fails: the first sequence
-             to be freed gives away pages that the others still use.
+Try       1. Run with --simulate --shape page_size=1, then 256. The keys are scattered very differently, and the
+             bytes read hardly change: one head's row is already several whole sectors.
+          2. In `PageAllocator.fork`, leave out the loop that adds references, and run with --check. The study
+             fails: the first sequence to be freed gives away pages that the others still use.
 """
 
 import math
@@ -47,7 +47,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from kernel_cookbook.bench import Finding, Mismatch, close_to, main
-from kernel_cookbook.bench.ladder import Case, Ladder, Peer, Recipe, Rung, Session, Study, Unsupported, Work
+from kernel_cookbook.bench.ladder import Case, Ladder, Recipe, Rung, Session, Study, Unsupported, Work
+from kernel_cookbook.bench.sdpa import sdpa_of_one_query, sdpa_peers
 from kernel_cookbook.cards import card_of
 from kernel_cookbook.heads import MAX_D, check_heads, checked_scale, padded_head_size
 from kernel_cookbook.inputs import (
@@ -66,8 +67,7 @@ from kernel_cookbook.memory import empty
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.attention import SDPBackend
 
 MAX_KEYS = 2**30  # keys are counted in an int
 POOL = "pages page_size Hkv d"
@@ -398,7 +398,8 @@ __device__ float score(float dot, bool visible, const Problem& p) {
     return visible ? __fmul_rn(dot, p.scale_log2) : -INFINITY;
 }
 
-// A row is spread over several lanes. This lane's x-th value lies in this column: each kernel has its own layout.
+// A row is spread over several lanes, and this lane's x-th value lies in this column. Each kernel below has a
+// layout of its own, and defines this function to match.
 __device__ int column_of(int x);
 
 template <class Element, int COLUMNS>
@@ -508,8 +509,9 @@ def attend(kernel: Kernel, a: Paged, Br: int, threads: int, blocks_an_sm: int, *
     T, device, table = a.q.dtype, a.q.device, a.block_table
     tasks = B * Hkv * ceil_div(Nq * a.group, Br)
     to_fill = blocks_an_sm * card_of(device).sm_count / max(tasks, 1)
-    # As in recipe 02: enough to fill the GPU, unless they would be tiny; more, if a sequence may be long.
-    splits = int(max(1, min(to_fill, a.capacity // 32), min(8 * to_fill, a.capacity // 1024)))
+    not_too_short = min(to_fill, a.capacity // 32)  # these two rules are recipe 02's
+    for_long_sequences = min(8 * to_fill, a.capacity // 1024)
+    splits = int(max(1, not_too_short, for_long_sequences))
     out = empty(a.q.shape, T, device)
     partial = empty((B, Hq, Nq, splits, d + 2), torch.float32, device) if splits > 1 else None
     pools = a.k_pages.stride(), a.v_pages.stride(), pages, Hkv, d
@@ -674,7 +676,9 @@ paged_mma(const T* q, const T* k, const T* v, const Page* table, const Length* l
     }
 
     Query mine[2] = {task.query(row_of(0)), task.query(row_of(1))};
-    u32 Q[D / 16][4];  // read once, so each lane fetches its own pairs of values straight from global memory
+    // Q is read once, so each lane fetches its own pairs straight from global memory. Q[c] is an mma's A for 16
+    // columns: its four pairs are rows r = 0, 1 of the first 8 columns, then rows 0, 1 of the second 8.
+    u32 Q[D / 16][4];
 #pragma unroll
     for (int r = 0; r < 2; r++) {
         const u32* pairs = reinterpret_cast<const u32*>(q + mine[r].offset);
@@ -728,6 +732,10 @@ paged_mma(const T* q, const T* k, const T* v, const Page* table, const Length* l
 )
 
 
+MMA_ROWS = MMA_KEYS = 16
+BYTES_IN_FLIGHT = 65536  # for each SM, as in recipe 02
+
+
 def why_not_tensor_cores(a: Paged) -> str | None:
     if not card_of(a.q.device).has_tensor_cores(a.q.dtype):
         return f"no tensor cores for {a.q.dtype} here"
@@ -737,11 +745,13 @@ def why_not_tensor_cores(a: Paged) -> str | None:
 def paged_mma(a: Paged, pipelined: bool = True) -> Tensor:
     if reason := why_not_tensor_cores(a):
         raise Unsupported(reason)
-    Bc, stages = 16, 2 if pipelined and card_of(a.q.device).arch >= 80 else 1  # sm_75 has no cp.async
-    shared = stages * 2 * Bc * padded_head_size(a.q.shape[-1]) * a.q.element_size()
-    warps = 4 if a.q.shape[2] * a.group > 16 else 1
-    blocks = 2 if warps > 1 else min(max(65536 // shared, 4), 8)  # 64 KB of tiles an SM keep the memory busy
-    return attend(PAGED_MMA, a, 16 * warps, 32 * warps, blocks, shared=shared, Bc=Bc, STAGES=stages)
+    stages = 2 if pipelined and card_of(a.q.device).arch >= 80 else 1  # sm_75 has no cp.async
+    shared = stages * 2 * MMA_KEYS * padded_head_size(a.q.shape[-1]) * a.q.element_size()
+    if a.q.shape[2] * a.group > MMA_ROWS:
+        warps, blocks = 4, 2
+    else:
+        warps, blocks = 1, min(max(BYTES_IN_FLIGHT // shared, 4), 8)
+    return attend(PAGED_MMA, a, MMA_ROWS * warps, 32 * warps, blocks, shared=shared, Bc=MMA_KEYS, STAGES=stages)
 
 
 # ---- The recipe's function ----------------------------------------------------------------------------------
@@ -774,7 +784,7 @@ def paged_attention(
     return (paged_plain(a) if why_not_tensor_cores(a) else paged_mma(a)).view(q.shape)
 
 
-# ---- What paging buys: more sequences in the same memory ----------------------------------------------------
+# ---- Study: paging fits more sequences in the same memory ---------------------------------------------------
 
 SLOTS, CONTEXT = 131072, 4096
 
@@ -847,18 +857,12 @@ def work(a: Paged) -> Work:
     return Work(2 * keys * a.k_pages[:1, :1].nbytes + 2 * a.q.nbytes, "GB/s", 4 * keys * a.q[:1].numel())
 
 
-def sdpa(backend: SDPBackend, a: Paged, folded: bool) -> Callable[[], Tensor]:
-    """On a contiguous copy, made before the clock starts. `folded` passes a group as queries of one head."""
+def peer(backend: SDPBackend, a: Paged) -> Callable[[], Tensor]:
+    """On a contiguous copy, made before the clock starts."""
     if a.q.shape[2] > 1 or bool((a.lengths != a.capacity).any()):
         raise Unsupported("takes one query, and no lengths")
     k, v = (x[a.block_table].flatten(1, 2).transpose(1, 2).contiguous() for x in (a.k_pages, a.v_pages))
-    q = a.q[:, :, 0].unflatten(1, (-1, a.group if folded else 1))
-
-    def call() -> Tensor:
-        with sdpa_kernel(backend):
-            return scaled_dot_product_attention(q, k, v, enable_gqa=not folded).reshape(a.q.shape)
-
-    return call
+    return sdpa_of_one_query(backend, a.q, k, v)
 
 
 LADDER = Ladder(
@@ -871,11 +875,7 @@ LADDER = Ladder(
         Rung("mma", "scattered rows into dense tiles", partial(paged_mma, pipelined=False)),
         Rung("pipelined", "a ring of tiles in flight", paged_mma),
     ],
-    peers=[
-        Peer("SDPA efficient", partial(sdpa, SDPBackend.EFFICIENT_ATTENTION, folded=True)),
-        Peer("SDPA flash", partial(sdpa, SDPBackend.FLASH_ATTENTION, folded=False)),
-        Peer("SDPA cuDNN", partial(sdpa, SDPBackend.CUDNN_ATTENTION, folded=False)),
-    ],
+    peers=sdpa_peers(peer),
     checks=[
         Case(torch.float16, B=3, Hq=8, Hkv=2, N=200, d=64, ragged=True),
         Case(torch.bfloat16, B=3, Hq=3, Hkv=1, N=77, d=104, page_size=5, Nq=23, ragged=True),

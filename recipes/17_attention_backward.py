@@ -20,7 +20,7 @@ Idea      Two numbers a query make every tile independent of the others. L gives
 
           The last line is the difficulty. Either a second pass, parallel over the queries, builds P and dS once
           more (rung 1), or all blocks add into one buffer with atomics (rungs 2 and 3).
-Paper     Dao 2023, FlashAttention-2, Algorithm 2 and section 3.2       https://arxiv.org/abs/2307.08691
+Paper     [1] Dao 2023, FlashAttention-2, Algorithm 2 and section 3.2       https://arxiv.org/abs/2307.08691
 
               symbol               variable            where
               L, D                 lse, delta          global memory, side by side in a Row (D is our head size)
@@ -29,8 +29,8 @@ Paper     Dao 2023, FlashAttention-2, Algorithm 2 and section 3.2       https://
               dK_j dV_j            dK, dV              registers, fp32
               dQ_i                 dQ; dq_sums         registers (rung 1); global memory, fp32 (rungs 2 and 3)
 
-          With grouped heads the paper sums dK and dV over copies afterwards. Here a block visits all the query
-          heads of its KV head, so there are no copies.
+          "Line N" in a kernel is that of Algorithm 2. With grouped heads [1] sums dK and dV over copies of K and
+          V; here a block visits all the query heads of its KV head. A second ladder times both passes together.
 Borrows   From recipe 01: the arguments and their checks, `Head` (the masks), the swizzle, the forward pass.
 Limits    First derivatives only. Tensor cores take 16-bit inputs with d a multiple of 8 up to 128; rung 1 takes
           all the rest, slowly. Atomics land in any order, so the last bit of dQ may vary from run to run: under
@@ -39,7 +39,7 @@ Limits    First derivatives only. Tensor cores take 16-bit inputs with d a multi
           once scores reach the thousands. On an H100, cuDNN uses wgmma and TMA, and is well ahead.
 Try       1. In `gradients_mma`, delete the barrier before `add_to_dQ`, and run with --simulate: it names the race.
           2. Set DS_PITCH to Br, and run with --simulate: bank conflicts appear.
-          3. In `row_terms`, store 0 for delta, as if softmax had no denominator. Every rung fails its check.
+          3. In `row_terms`, store 0 for delta, as if softmax had no denominator. --check fails every rung.
 """
 
 import math
@@ -48,7 +48,8 @@ from functools import partial, wraps
 from typing import Any, NamedTuple
 
 from kernel_cookbook import dispatch
-from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Unsupported, Work, main
+from kernel_cookbook.bench import Case, Ladder, Recipe, Rung, Unsupported, Work, main
+from kernel_cookbook.bench.sdpa import sdpa, sdpa_peers
 from kernel_cookbook.bench.verify import BOUNDS, Judge, Mismatch, Verdict, compare
 from kernel_cookbook.cards import card_of
 from kernel_cookbook.inputs import ceil_div, check_floats, check_shapes, check_tensors, dense_rows, rows_aligned
@@ -76,7 +77,7 @@ class Backward(NamedTuple):
     d_lse: Tensor | None = None
 
 
-# ---- Reference: autograd on the formula in float64, a head at a time ---------------------------------------
+# ---- Reference: autograd on the formula in float64, a head at a time ----------------------------------------
 
 
 def reference(g: Backward) -> Gradients:
@@ -104,7 +105,7 @@ def reference(g: Backward) -> Gradients:
     return dq, dk, dv
 
 
-# ---- What all rungs share: two numbers a query, and who sees whom ------------------------------------------
+# ---- What all rungs share: two numbers a query, and who sees whom -------------------------------------------
 
 ROWS = Snippet(
     r"""
@@ -139,6 +140,9 @@ __device__ i64 offset_of_head(int index, const Strides& strides, const Problem& 
 
 // Where key j's gradient goes. Keys are numbered from kv_start, and run on around the end of the sequence, so the
 // padding on both sides comes last. No query sees it, and it gets its zeros like any other sum.
+//
+//      row of dk   0 1 | 2 3 4 | 5        with kv_start = 2 and kv_end = 5
+//      j           4 5 | 0 1 2 | 3
 struct KeyOrder {
     i64 first_row;
     int start;
@@ -392,7 +396,7 @@ def plain(g: Backward) -> Gradients:
 #      copy       | Q, dO of step 1     | of step 2                  | of step 3
 #      compute    | dS, dV, dK of 0     | dQ of 0; dS, dV, dK of 1   | dQ of 1; dS, dV, dK of 2
 
-MMA_TILES = Snippet(
+FRAGMENTS = Snippet(
     r"""
 constexpr int THREADS = WARPS * WARP_SIZE;
 
@@ -542,7 +546,7 @@ __device__ void add_to_dQ(float* sums, T* dS_tile, T* K_j) {
     });
 }
 """,
-    uses=[MMA_TILES, SUMS],
+    uses=[FRAGMENTS, SUMS],
 )
 
 GRADIENTS_MMA = Kernel(
@@ -705,11 +709,12 @@ def why_not_tensor_cores(g: Backward) -> str | None:
     return None
 
 
-def tensor_cores(g: Backward, pipelined: bool = True, deterministic: bool = False) -> Gradients:
+def gradients_mma(g: Backward, pipelined: bool = True, deterministic: bool = False) -> Gradients:
     if reason := why_not_tensor_cores(g):
         raise Unsupported(reason)
     (B, Hq, Nq, d), (_, Hkv, Nk, _) = g.a.q.shape, g.a.k.shape
-    T, D, card = g.out.dtype, 64 if d <= 64 else 128, card_of(g.out.device)
+    T, card = g.out.dtype, card_of(g.out.device)
+    D = 64 if d <= 64 else 128
     stages = 2 if pipelined and card.arch >= 80 else 1  # before sm_80 a copy stalls its thread anyway
     tiles = LARGE_TILES[D]
     if tiles.shared_bytes(D, stages) > card.shared_limit or B * Hkv * ceil_div(Nk, tiles.Bc) < card.sm_count:
@@ -722,7 +727,8 @@ def tensor_cores(g: Backward, pipelined: bool = True, deterministic: bool = Fals
 
     # Within a launch only the key tiles of one head add to the same sums. With one tile a launch, nothing races.
     key_tiles = ceil_div(Nk, Bc)
-    for first, count in [(tile, 1) for tile in range(key_tiles)] if deterministic else [(0, key_tiles)]:
+    count = 1 if deterministic else max(key_tiles, 1)
+    for first in range(0, key_tiles, count):
         GRADIENTS_MMA(
             B * Hkv * count,
             32 * warps,
@@ -770,7 +776,7 @@ def backward(
     g = Backward(a, dense_rows(out), lse.contiguous(), dense_rows(d_out), d_lse)
     if why_not_tensor_cores(g):
         return plain(g)
-    return tensor_cores(g, deterministic=torch.are_deterministic_algorithms_enabled())
+    return gradients_mma(g, deterministic=torch.are_deterministic_algorithms_enabled())
 
 
 # ---- Peers, cases, and the run ------------------------------------------------------------------------------
@@ -832,7 +838,7 @@ def sdpa_both(backend: SDPBackend, g: Backward) -> Callable[[], tuple[Tensor, ..
     def call() -> tuple[Tensor, ...]:
         q, k, v = (x.detach().requires_grad_() for x in (g.a.q, g.a.k, g.a.v))
         with torch.enable_grad():
-            out = forward.sdpa(backend, g.a._replace(q=q, k=k, v=v))()
+            out = sdpa(backend, q, k, v, g.a.causal)
         return torch.autograd.grad(out, (q, k, v), g.d_out)
 
     return call
@@ -842,15 +848,10 @@ def sdpa_backward(backend: SDPBackend, g: Backward) -> Callable[[], tuple[Tensor
     """Calls SDPA's autograd node itself: the engine would run it on the forward pass's stream, outside a graph."""
     q, k, v = (x.detach().requires_grad_() for x in (g.a.q, g.a.k, g.a.v))
     with torch.enable_grad():
-        out = forward.sdpa(backend, g.a._replace(q=q, k=k, v=v))()
-    return torch.no_grad()(lambda: out.grad_fn(g.d_out)[:3])
+        node: Any = sdpa(backend, q, k, v, g.a.causal).grad_fn
+    return torch.no_grad()(lambda: node(g.d_out)[:3])
 
 
-BACKENDS = {
-    "SDPA efficient": SDPBackend.EFFICIENT_ATTENTION,
-    "SDPA flash": SDPBackend.FLASH_ATTENTION,
-    "SDPA cuDNN": SDPBackend.CUDNN_ATTENTION,
-}
 TIMED = [Case(torch.float16, B=2, H=16, N=1024, d=d, causal=causal) for d, causal in ((64, False), (128, True))]
 LARGE = Case(torch.bfloat16, B=4, H=16, N=4096, d=128, causal=True)
 
@@ -861,10 +862,10 @@ LADDER = Ladder(
     work=partial(work, 5),
     rungs=[
         Rung("plain", "rebuild P from L, in two passes", plain),
-        Rung("mma", "tensor cores; one pass, dQ by atomics", partial(tensor_cores, pipelined=False)),
-        Rung("pipelined", "two stages, one barrier a step", tensor_cores),
+        Rung("mma", "tensor cores; one pass, dQ by atomics", partial(gradients_mma, pipelined=False)),
+        Rung("pipelined", "two stages, one barrier a step", gradients_mma),
     ],
-    peers=[Peer(name, partial(sdpa_backward, backend)) for name, backend in BACKENDS.items()],
+    peers=sdpa_peers(sdpa_backward),
     checks=[
         Case(torch.float16, B=1, H=1, N=140, d=64, causal=True),
         Case(torch.bfloat16, B=2, H=2, N=33, d=128, causal=True, Hkv=1, Nk=77, padded=True),
@@ -881,7 +882,7 @@ BOTH_PASSES = Ladder(
     verifier=verifier,
     work=partial(work, 7),
     rungs=[Rung("library", "the best forward and backward rungs", forward_and_backward)],
-    peers=[Peer(name, partial(sdpa_both, backend)) for name, backend in BACKENDS.items()],
+    peers=sdpa_peers(sdpa_both),
     checks=LADDER.checks[2:3],
     counted=[],
     timed=TIMED[1:],

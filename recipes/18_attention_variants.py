@@ -25,17 +25,17 @@ Paper     [1] Shazeer 2019, One write-head is all you need, section 3       http
 
           [2] converts a trained MHA model; we train each from scratch. [1] widens the MLP to make up for the
           weights that go; we do not, so our three models differ a little in size.
-Borrows   kc.flash_attention: recipe 01 or 11 forward, recipe 17 backward. The other layers and AdamW are torch's.
+Borrows   From recipes 01 or 11, and 17: kc.flash_attention and its gradients. All else in the model is torch's.
 Limits    So short a run cannot rank the variants: one seed, a few million weights, a few passes over less than a
           megabyte. Gaps in perplexity of a few percent are noise, and [2] finds MQA's loss of quality in models a
           thousand times larger. Nor can it rank the lengths: longer sequences mean fewer of them in a batch. It
           can show memory, speed, and that flash attention trains the same model. At this width the layers
           around attention take most of a step.
-Try       1. Run with --shape N=4096. The tokens a step are the same, so flash attention's memory stays where it
-             was, and naive attention's grows with N.
-          2. In `flash`, pass causal=False. The model could now read the byte that it is to predict, and the
-             check of the gradients fails before any training.
-          3. Change SEED, and see how far the perplexities move: that is the noise to hold the gaps against.
+Try       1. On a GPU, run with --shape N=4096. The tokens a step are the same, so flash attention's memory stays
+             where it was, and naive attention's grows with N.
+          2. In `flash`, pass causal=False, and run with --check. The model could now read the byte that it is to
+             predict, and the check of the gradients fails before any training.
+          3. Change SEED, and run on a GPU. The perplexities move: that is the noise to hold the gaps against.
 """
 
 import argparse
@@ -286,9 +286,15 @@ def loss_gap(naive_losses: Tensor, flash_losses: Tensor) -> float:
     return gap
 
 
-# ---- The study ----------------------------------------------------------------------------------------------
+# ---- Study: six ways to train -------------------------------------------------------------------------------
 
 WAYS: dict[str, Attend] = {"flash": flash, "naive": naive, "SDPA": sdpa}
+COLUMNS = ["model", "N", "KV bytes a token", "last loss", "widest gap to naive", "held-out perplexity"]
+NOTE = (
+    "Perplexity is per byte. Peak memory is a step's, beyond the weights and Adam's state. One seed and so short a"
+    " run cannot rank the variants or the lengths by quality."
+)
+Line = list[str | int | float]
 
 
 def compare_steps(setup: Setup, batch: Tensor, timed: bool) -> Table:
@@ -308,6 +314,21 @@ def compare_steps(setup: Setup, batch: Tensor, timed: bool) -> Table:
         row.microseconds, row.spread = timing.microseconds, timing.spread
         row.rate = 1e6 * setup.batch * setup.N / timing.microseconds
     return Table("training step", str(setup), rows, "tokens/s")
+
+
+def compare_training(setup: Setup, batches: Tensor, held_out: Tensor, step: Table) -> Iterator[Line]:
+    """Trains naively and then with flash attention. Gives a line of COLUMNS each, and what `step` measured."""
+    rows = {row.name: row for row in step.rows}
+    losses = {}
+    for way in ("naive", "flash"):
+        trainer = Trainer(setup, WAYS[way], batches[0])
+        losses[way] = trainer.train(batches)
+        last_loss = f"{losses[way][-WINDOW:].mean():.3f}"
+        gap = f"{loss_gap(losses['naive'], losses[way]):.2%}" if way == "flash" else ""
+        perplexity = f"{trainer.perplexity(held_out):.2f}"
+        memory, rate = rows[way].extra_bytes, rows[way].rate
+        measured: Line = [format_bytes(memory), round(rate)] if memory and rate else []
+        yield [f"{setup.variant} {way}", setup.N, setup.cache_bytes, last_loss, gap, perplexity, *measured]
 
 
 def setups(session: Session) -> list[Setup]:
@@ -333,37 +354,22 @@ def setups(session: Session) -> list[Setup]:
 def ablation(session: Session) -> Iterator[Table | Finding]:
     text, runs = read_text(session.flags.text), setups(session)
     timed = not (session.simulated or session.flags.check)
-    report: list[list[str | int | float]] = []
+    report: list[Line] = []
     for setup in runs:
         batches, held_out = split_text(text, setup)
         table = compare_steps(setup, batches[0], timed)
         yield table
         if any(row.status != "ok" for row in table.rows):
             return
-        flash_row, naive_row, _ = table.rows
-        losses = {}
-        for row in (naive_row, flash_row):
-            trainer = Trainer(setup, WAYS[row.name], batches[0])
-            losses[row.name] = trainer.train(batches)
-            line: list[str | int | float] = [f"{setup.variant} {row.name}", setup.N, setup.cache_bytes]
-            line += [f"{losses[row.name][-WINDOW:].mean():.3f}"]
-            line += [f"{loss_gap(losses['naive'], losses['flash']):.2%}" if row.name == "flash" else ""]
-            line += [f"{trainer.perplexity(held_out if timed else held_out[:1]):.2f}"]
-            if row.extra_bytes and row.rate:
-                line += [format_bytes(row.extra_bytes), round(row.rate)]
-            report.append(line)
-    columns = ["model", "N", "KV bytes a token", "last loss", "widest gap to naive", "held-out perplexity"]
+        report += compare_training(setup, batches, held_out if timed else held_out[:1], table)
     title = f"{runs[0].steps} steps on {format_bytes(len(text))} of text"
     if timed:
-        yield Finding(title, [*columns, "peak memory", "tokens/s"], report, NOTE)
+        yield Finding(title, [*COLUMNS, "peak memory", "tokens/s"], report, NOTE)
     else:
-        yield Finding(f"A tiny model, {title}: a check of the losses, not speeds or quality", columns, report)
+        yield Finding(f"A tiny model, {title}: a check of the losses, not speeds or quality", COLUMNS, report)
 
 
-NOTE = (
-    "Perplexity is per byte. Peak memory is a step's, beyond the weights and Adam's state. One seed and so short a"
-    " run cannot rank the variants or the lengths by quality."
-)
+# ---- The run ------------------------------------------------------------------------------------------------
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -66,9 +66,11 @@ def test_causal_aligns_the_last_query_with_the_last_key(device, dtype, Nq, Nk, e
     assert out[0, 0, :, 0].tolist() == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("d", [1, 128, 256])
+@pytest.mark.parametrize(
+    ("dtype", "d"), [(torch.float16, 1), *[(dtype, 128) for dtype in FLOATS], (torch.float16, 256)]
+)
 def test_smallest_and_largest_heads_fit_every_card(any_card, dtype, d):
+    """The dtype chooses the rung only at 128. The plain rung's tiles hold fp32, whatever the inputs."""
     check(*qkv(any_card, dtype, Nq=9, Nk=20, d=d), causal=True)
 
 

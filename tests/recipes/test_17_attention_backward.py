@@ -283,7 +283,7 @@ def test_graph_replay_follows_new_inputs_and_lengths(dtype):
 @pytest.mark.gpu
 def test_deterministic_mode_gives_the_same_bits_every_time():
     g = after_forward(*qkv("cuda", torch.float16, H=8, Nq=2048, Nk=2048))
-    first, second = (recipe.tensor_cores(g, deterministic=True) for _ in range(2))
+    first, second = (recipe.gradients_mma(g, deterministic=True) for _ in range(2))
     assert all(map(torch.equal, first, second))
 
 
