@@ -1,11 +1,10 @@
 """What all charts share: colours, type, a layout in points, and the way from a drawing to an SVG file."""
 
-import functools
 import io
 import textwrap
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, ParamSpec
+from typing import Any
 
 import matplotlib.style
 from matplotlib.axes import Axes
@@ -46,47 +45,49 @@ STYLE = {
 # None of these is wider than matplotlib's own DejaVu Sans.
 FONTS = "text{font-family:Helvetica,Arial,'Liberation Sans','DejaVu Sans',sans-serif!important}"
 
-Arguments = ParamSpec("Arguments")
-
 
 class Canvas:
     """A figure measured in points from its top left corner. It is white, so it reads on a dark page too."""
 
-    def __init__(self) -> None:
+    def __init__(self, titled: bool) -> None:
         self.figure = Figure(dpi=72, facecolor="white")
-        self.width = self.height = 1.0
+        self.titled = titled
+        self.width = self.bottom = self.height = 1.0
 
-    def resize(self, width: float, height: float) -> None:
-        self.width, self.height = width, height
-        self.figure.set_size_inches(width / 72, height / 72)
+    def resize(self, width: float, bottom: float, top: float = 0) -> None:
+        self.width, self.bottom, self.height = width, bottom, bottom - top
+        self.figure.set_size_inches(width / 72, self.height / 72)
+
+    def begin(self, bottom: float, title: str, subtitle: str) -> None:
+        """Starts a wide chart. Under a heading of the page, the strip with its own title is cut off."""
+        self.resize(WIDE, bottom, top=0 if self.titled else 27)
+        if self.titled:
+            self.text(14, 18, title, size=LARGE, weight="bold")
+        self.text(14, 35, subtitle, color=MUTED)
 
     def axes(self, left: float, top: float, right: float, bottom: float) -> Axes:
-        box = (left / self.width, 1 - bottom / self.height, (right - left) / self.width)
-        return self.figure.add_axes((*box, (bottom - top) / self.height))
+        x, y = self._shares(left, bottom)
+        return self.figure.add_axes((x, y, (right - left) / self.width, (bottom - top) / self.height))
 
     def text(self, x: float, y: float, words: str, room: float = WIDE, size: float = NORMAL, **style: Any) -> None:
         """One line, centred on y, and cut short if it needs more than `room`."""
-        words = fit(words, room, size)
-        self.figure.text(x / self.width, 1 - y / self.height, words, size=size, va="center", **style)
+        self.figure.text(*self._shares(x, y), fit(words, room, size), size=size, va="center", **style)
 
-    def heading(self, title: str, subtitle: str) -> None:
-        self.text(14, 18, title, size=LARGE, weight="bold")
-        self.text(14, 35, subtitle, color=MUTED)
+    def _shares(self, x: float, y: float) -> tuple[float, float]:
+        return x / self.width, (self.bottom - y) / self.height
 
 
-def chart(draw: Callable[Concatenate[Canvas, Arguments], None]) -> Callable[Arguments, str]:
-    """Makes draw(canvas, ...) a function that returns an SVG file, whatever the user's matplotlibrc says."""
+def chart(draw: Callable[[Canvas, Any], None]) -> Callable[..., str]:
+    """Makes draw(canvas, subject) a function that gives an SVG file, whatever the user's matplotlibrc says."""
 
-    @functools.wraps(draw)
-    def svg(*arguments: Arguments.args, **options: Arguments.kwargs) -> str:
+    def svg(subject: Any, titled: bool = True) -> str:
         file = io.StringIO()
         with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph|Matplotlib currently")  # the viewer's fonts draw the text
-            canvas = Canvas()
-            draw(canvas, *arguments, **options)
-            canvas.figure.savefig(
-                file, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"])
-            )
+            canvas = Canvas(titled)
+            draw(canvas, subject)
+            no_metadata = dict.fromkeys(["Date", "Creator", "Format", "Type"])
+            canvas.figure.savefig(file, format="svg", metadata=no_metadata)
         text = file.getvalue()
         return text[text.index("<svg") :].replace("</style>", f"{FONTS}</style>", 1)
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from ..bench import record
 from ..bench.display import figures_of, format_number
-from ..bench.results import SPEED_BY_PRECISION, TIME_BY_LENGTH, Finding, Row, Table
+from ..bench.results import MEMORY_BY_LENGTH, SPEED_BY_PRECISION, TIME_BY_LENGTH, Finding, Row, Table
 from .markup import Html, folded, grid, join, picture, tag
 from .roofs import columns, roof_over
-from .run import Climb, Run, topic
+from .run import Climb, Run, is_won, topic
 
 LEVEL = 0.03  # a ratio this close to 1 can fall either way from run to run
 POLICY = (
@@ -48,7 +48,7 @@ class Page:
         """`name` is module.function. It is imported only here: without matplotlib, the tables remain."""
         module, function = name.split(".")
         try:
-            svg = getattr(importlib.import_module(f".{module}", __package__), function)(subject)
+            svg = getattr(importlib.import_module(f".{module}", __package__), function)(subject, titled=False)
         except Exception as error:  # one chart must not cost the reader all the others
             self.undrawn.append(f"{type(error).__name__}: {error}")
             return tag("p", f"This chart could not be drawn. {self.undrawn[-1]}", class_="failed")
@@ -82,7 +82,7 @@ class Page:
         yield sum(row.status == "ok" for row in rows), "runs of a rung verified", ""
         yield failed, "failed", "lost failed" if failed else ""
         if ratios := [climb.ratio for climb in self.run.climbs() if climb.races]:
-            yield sum(ratio > 1 + LEVEL for ratio in ratios), "ladders ahead of every peer", "won"
+            yield sum(ratio > 1 + LEVEL for ratio in ratios), "ladders ahead of all peers", "won"
             yield sum(abs(ratio - 1) <= LEVEL for ratio in ratios), f"level, within {LEVEL:.0%}", ""
             yield sum(ratio < 1 - LEVEL for ratio in ratios), "behind the fastest peer", "lost"
 
@@ -163,7 +163,7 @@ class Page:
         skips = [f"{row.name} on {table.case}: {row.reason}" for table, row in rows if row.status == "skipped"]
         skips += result.skips
         facts = [
-            subtitle,
+            f"{subtitle[:1].upper()}{subtitle[1:]}",
             f"Runs of a rung verified: {passed}.",
             f"Commit {entry['commit']}." if entry["commit"] else "",
         ]
@@ -171,7 +171,7 @@ class Page:
         return tag(
             "section",
             tag("h2", f"{name[:2]} {title[:1].upper()}{title[1:]}"),
-            tag("p", " ".join(filter(None, [facts[0][:1].upper() + facts[0][1:], *facts[1:]])), class_="note"),
+            tag("p", " ".join(filter(None, facts)), class_="note"),
             *(tag("pre", f"FAILED {failure}", class_="failed") for failure in result.failures()),
             tag("div", *(card for climb in climbs for card in self._cards(climb)), class_="cards"),
             *map(_finding, result.findings),
@@ -183,10 +183,10 @@ class Page:
         )
 
     def _cards(self, climb: Climb) -> Iterator[Html]:
-        """The largest case; and if some rung does not take it, another; and then the case that we do worst on."""
+        """Cases that show every rung, and the one that we do worst on."""
         tables = [table for table, _ in climb.pictured()]
         worst = min(climb.races, key=lambda race: race.ratio, default=None)
-        if worst and len(tables) == 1 and worst.table is not tables[0]:
+        if worst and worst.table not in tables:
             tables.append(worst.table)
         for table in tables:
             ratio = [_ratio(race.ratio) for race in climb.races if race.table is table]
@@ -201,7 +201,7 @@ def _section(title: str, text: str, *children: str) -> Html:
 
 
 def _ratio(ratio: float) -> Html:
-    return tag("span", f"{ratio:.2f}x", class_="won" if round(ratio, 2) >= 1 else "lost")
+    return tag("span", f"{ratio:.2f}x", class_="won" if is_won(ratio) else "lost")
 
 
 def _summary(climbs: list[Climb]) -> Html:
@@ -231,4 +231,7 @@ def _name(row: Row) -> str:
 
 def _finding(finding: Finding) -> Html:
     table = grid(finding.columns, ([*map(format_number, row)] for row in finding.rows))
-    return tag("div", tag("h4", finding.title), table, tag("p", finding.note, class_="note"), class_="finding")
+    note = tag("p", finding.note, class_="note")
+    if finding.title.startswith((TIME_BY_LENGTH, MEMORY_BY_LENGTH)):  # these have a chart above
+        return folded(finding.title, table, note)
+    return join([tag("h4", finding.title), table, note])

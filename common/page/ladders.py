@@ -16,14 +16,13 @@ from .canvas import (
     PEER,
     PEER_PALE,
     SMALL,
-    WIDE,
     Canvas,
     chart,
     label_log_axis,
 )
-from .run import Run, has_figures, topic
+from .run import Run, has_figures, is_won, topic
 
-ROW, NAMES = 25, 150  # points: the height of a rung, and the width of its name and idea
+ROW, NAMES = 25, 140  # points: the height of a rung, and the width of its name and idea
 
 
 @chart
@@ -31,8 +30,8 @@ def speedups(canvas: Canvas, run: Run) -> None:
     climbs = [climb for climb in run.climbs() if climb.races]
     top, step = 62, 16.5
     bottom = top + step * len(climbs)
-    canvas.resize(WIDE, bottom + 28)
-    canvas.heading(
+    canvas.begin(
+        bottom + 28,
         "Our best rung's speed over the fastest library's",
         f"{run.cards}. A bar is the geometric mean of a ladder's cases, and a dot is one case.",
     )
@@ -48,15 +47,16 @@ def speedups(canvas: Canvas, run: Run) -> None:
     canvas.text(498, top - 8, "ratio", size=SMALL, color=MUTED, ha="right")
     canvas.text(508, top - 8, "fastest peer", size=SMALL, color=MUTED)
     for i, climb in enumerate(climbs):
-        y, won = top + step * (i + 0.5), round(climb.ratio, 2) >= 1
+        y, won = top + step * (i + 0.5), is_won(climb.ratio)
         if i == 0 or climb.recipe != climbs[i - 1].recipe:
             canvas.text(14, y, topic(climb.recipe), 120)
         canvas.text(222, y, climb.name, 90, SMALL, color=MUTED, ha="right")
         canvas.text(498, y, f"{climb.ratio:.2f}x", color=OURS if won else PEER, weight="bold", ha="right")
         canvas.text(508, y, climb.peers, 156, SMALL, color=MUTED)
         axes.barh(i, climb.ratio - 1, 0.62, left=1, color=OURS_PALE if won else PEER_PALE)
-        cases = [race.ratio for race in climb.races]
-        axes.plot(cases, [i] * len(cases), "o", color=OURS if won else PEER, markersize=3.2, markeredgewidth=0)
+    dots = [(race.ratio, i) for i, climb in enumerate(climbs) for race in climb.races]
+    colours = [OURS if is_won(ratio) else PEER for ratio, _ in dots]
+    axes.scatter(*zip(*dots), s=10, c=colours, linewidths=0, zorder=3)
 
 
 @chart
@@ -93,7 +93,7 @@ def _name_rows(canvas: Canvas, rows: Sequence[Row], fastest_peer: Row | None) ->
         y = 16 + ROW * (i + 0.5)
         role = "fastest peer" if row is fastest_peer else "peer" if row.role == "peer" else "other work, for scale"
         canvas.text(0, y - 5, row.name, NAMES, weight="bold" if row.role == "rung" else "normal")
-        canvas.text(0, y + 5.5, row.idea if row.role == "rung" else role, NAMES + 12, 7.5, color=MUTED)
+        canvas.text(0, y + 5.5, row.idea if row.role == "rung" else role, NAMES + 10, 7.5, color=MUTED)
 
 
 def _bars(

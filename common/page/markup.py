@@ -15,7 +15,7 @@ def join(parts: Iterable[str]) -> Html:
     return Html("".join(part if isinstance(part, Html) else html.escape(printable(part)) for part in parts))
 
 
-def tag(name: str, *children: str, **attributes: str) -> Html:
+def tag(name: str, /, *children: str, **attributes: str) -> Html:
     """tag("p", "a < b", class_="note"). An empty attribute is left out."""
     spelled = "".join(f' {key.rstrip("_")}="{join([value])}"' for key, value in attributes.items() if value)
     return Html(f"<{name}{spelled}>" + ("" if name in ("img", "meta") else f"{join(children)}</{name}>"))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from matplotlib.axes import Axes
 
 from ..bench.display import format_number
-from .canvas import GREEN, INK, MUTED, OTHER, OURS, PURPLE, SMALL, WIDE, Canvas, chart, fit, label_log_axis, spread
+from .canvas import GREEN, INK, OTHER, OURS, PURPLE, SMALL, Canvas, chart, fit, label_log_axis, spread
 from .roofs import ROOFS, Column, bandwidth, columns
 from .run import Run
 
@@ -21,10 +21,10 @@ def roofline(canvas: Canvas, run: Run) -> None:
     rates = [rate for column in shown for rate in column.rates.values()]
     intensities = [column.intensity for column in shown]
     left, right = min(0.25, *intensities) / 24, 1.6 * max(max(peaks.values()) / slope, *intensities)
-    canvas.resize(WIDE, BOTTOM + 42)
-    canvas.heading(
+    canvas.begin(
+        BOTTOM + 42,
         "Every rung under the roofline",
-        f"{run.cards}. The roofs are what torch's own kernels reach on it. A large dot is a ladder's best rung.",
+        f"{run.cards}. The roofs are measured with torch's kernels. A dot is a rung, and a full dot a ladder's best.",
     )
     axes = canvas.axes(LEFT, TOP, RIGHT, BOTTOM)
     axes.set(xscale="log", yscale="log", xlim=(left, right))
@@ -57,7 +57,7 @@ def roofline(canvas: Canvas, run: Run) -> None:
 
 def _label_above_slope(axes: Axes, shown: Sequence[Column], slope: float) -> None:
     """A staircase: each label is above the last and ends at its own column, so no leader crosses a label."""
-    shown = sorted(shown, key=lambda column: column.intensity)
+    shown = sorted(shown, key=lambda column: (round(column.intensity, 1), max(column.rates.values())))
     roofs = [axes.transData.transform((column.intensity, column.intensity * slope)) for column in shown]
     for column, (x, _), y in zip(shown, roofs, spread([y + LINE for _, y in roofs], LINE, axes.bbox.y1)):
         _label(axes, column, [(x, y), (x - 3, y)], "right")
@@ -77,4 +77,6 @@ def _label(axes: Axes, column: Column, leader: Sequence[tuple[float, float]], si
     axes.plot(xs, ys, color=OTHER, linewidth=0.5, clip_on=False, zorder=1)
     offset = (2 if side == "left" else -2, 0)
     place = {"xytext": offset, "textcoords": "offset points", "ha": side, "va": "center", "annotation_clip": False}
-    axes.annotate(fit(column.label, 104, SMALL), (xs[-1], ys[-1]), size=SMALL, color=MUTED, **place)
+    axes.annotate(
+        fit(column.label, 104, SMALL), (xs[-1], ys[-1]), size=SMALL, color=LOOKS[column.bits][2], **place
+    )

@@ -45,9 +45,9 @@ class Climb:
         return " or ".join(dict.fromkeys(race.peer.name for race in self.races))
 
     def pictured(self) -> Iterator[tuple[Table, list[Row]]]:
-        """As few cases as show every rung, each with the rungs that it adds.
+        """The case that takes longest, won or lost, and then others until every rung has been shown.
 
-        Of the cases that add the most, the one that takes longest is chosen, whether we win it or lose.
+        Each comes with the rungs that it adds.
         """
         shown: set[str] = set()
 
@@ -56,7 +56,7 @@ class Climb:
 
         def worth(table: Table) -> tuple[int, float]:
             best = table.fastest("rung")
-            return len(added(table)), (best and best.microseconds) or 0
+            return len(added(table)) if shown else 0, (best and best.microseconds) or 0
 
         while rows := added(table := max(self.tables, key=worth)):
             yield table, rows
@@ -90,6 +90,11 @@ class Run:
 
 def has_figures(row: Row) -> bool:
     return bool(row.microseconds or row.counts)
+
+
+def is_won(ratio: float) -> bool:
+    """As it is printed: 1.00x is not shown as a loss."""
+    return round(ratio, 2) >= 1
 
 
 def topic(recipe: str) -> str:

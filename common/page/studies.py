@@ -1,10 +1,11 @@
 """Charts of what studies found: attention against its length, and decode speed by model and precision."""
 
+import math
 from itertools import cycle
 
 from matplotlib.lines import Line2D
 
-from ..bench.display import format_bytes, format_number
+from ..bench.display import format_number
 from ..bench.results import MEMORY_BY_LENGTH, SPEED_BY_PRECISION, TIME_BY_LENGTH
 from .canvas import (
     GREEN,
@@ -26,9 +27,11 @@ from .run import Run, topic
 
 PRECISIONS = {"fp32": GREEN, "fp16": OURS, "bf16": "#6f9fe3", "int8": PURPLE, "int4": "#bfa0df"}
 
+Series = dict[tuple[bool, str], dict[float, float]]  # (is it ours, its name) -> N -> the figure
 
-def by_length(run: Run, title: str) -> dict[tuple[bool, str], dict[float, float]]:
-    """(Is it ours, its name) -> N -> the figure. A peer that two recipes timed comes from the later one."""
+
+def by_length(run: Run, title: str) -> Series:
+    """Ours come first. A peer that two recipes timed comes from the later one."""
     series = {}
     found = run.findings(title)
     for recipe, subject, finding in found:
@@ -42,11 +45,10 @@ def by_length(run: Run, title: str) -> dict[tuple[bool, str], dict[float, float]
 @chart
 def attention(canvas: Canvas, run: Run) -> None:
     times, memory = by_length(run, TIME_BY_LENGTH), by_length(run, MEMORY_BY_LENGTH)
-    canvas.resize(WIDE, 316)
-    canvas.heading(
-        "Attention against the length of the sequence", f"{run.cards}, {run.findings(TIME_BY_LENGTH)[0][1]}."
+    canvas.begin(
+        316, "Attention against the length of the sequence", f"{run.cards}, {run.findings(TIME_BY_LENGTH)[0][1]}."
     )
-    ours, theirs = cycle(["#6f9fe3", OURS]), cycle([OTHER, GREEN, PEER, INK])
+    ours, theirs = cycle(["#6f9fe3", OURS]), cycle(["#9aa3ad", GREEN, PEER, INK])
     styles = {
         key: {"color": next(ours), "marker": "o", "linewidth": 2, "markersize": 4}
         if key[0]
@@ -54,28 +56,48 @@ def attention(canvas: Canvas, run: Run) -> None:
         for key in times
     }
     panels = [
-        ("Time of a call", times, lambda us: f"{us / 1000:g} ms" if us >= 1000 else f"{us:g} us"),
-        ("Peak memory, with inputs and output", memory, lambda mb: format_bytes(1e6 * mb).replace(".0", "")),
+        ("Time of a call", times, _spell_time),
+        ("Speed over the fastest peer's", _over_fastest_peer(times), None),
+        ("Peak memory, q, k and v included", memory, _spell_megabytes),
     ]
-    for left, (title, series, spell) in zip((60, 390), panels):
+    for left, (title, series, spell) in zip((50, 262, 482), panels):
         canvas.text(left, 62, title, weight="bold")
-        axes = canvas.axes(left, 74, left + 252, 252)
+        axes = canvas.axes(left, 74, left + 166, 252)
         for key, points in series.items():
             axes.plot(list(points), list(points.values()), **styles[key])
-        axes.set(xscale="log", yscale="log", xlabel="tokens, N")
-        label_log_axis(axes.xaxis, ticks=sorted({N for points in series.values() for N in points}))
-        label_log_axis(axes.yaxis, spell)
+        axes.set(xscale="log", yscale="log" if spell else "linear", xlabel="tokens, N")
+        label_log_axis(axes.xaxis, ticks=sorted({N for points in series.values() for N in points})[::2])
+        if spell:
+            label_log_axis(axes.yaxis, spell)
+        else:
+            axes.set_ylim(bottom=0)
+            axes.yaxis.set_major_formatter("{x:g}x")
         axes.grid()
     handles = [Line2D([], [], label=fit(name, 130), **style) for (_, name), style in styles.items()]
     canvas.figure.legend(handles=handles, loc="lower center", ncols=6, fontsize=SMALL, columnspacing=1.2)
 
 
+def _over_fastest_peer(times: Series) -> Series:
+    def fastest(N: float) -> float:
+        peers = [points[N] for (ours, _), points in times.items() if not ours and N in points]
+        return min(peers, default=math.nan)
+
+    return {key: {N: fastest(N) / time for N, time in points.items()} for key, points in times.items()}
+
+
+def _spell_time(microseconds: float) -> str:
+    return f"{microseconds / 1000:g} ms" if microseconds >= 1000 else f"{microseconds:g} us"
+
+
+def _spell_megabytes(count: float) -> str:
+    return f"{count / 1000:g} GB" if count >= 1000 else f"{count:g} MB"
+
+
 @chart
 def decode(canvas: Canvas, run: Run) -> None:
     models = run.findings(SPEED_BY_PRECISION)
-    canvas.resize(WIDE, 300)
-    canvas.heading(
-        "Decode speed by model and precision", f"{run.cards}. Tokens a second for one sequence, greedy."
+    canvas.begin(
+        300, "Decode speed by model and precision", f"{run.cards}. Tokens a second for one sequence, greedy."
     )
     axes = canvas.axes(14, 56, WIDE - 14, 232)
     slots = sum(len(finding.rows) + 1 for _, _, finding in models)
