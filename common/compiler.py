@@ -1,11 +1,13 @@
 """Compiles CUDA source with NVRTC, which needs no GPU, and keeps the results in a cache on disk."""
 
 import atexit
+import ctypes
 import functools
 import hashlib
 import os
 import re
 import shutil
+import sys
 import tempfile
 import uuid
 from contextlib import suppress
@@ -68,6 +70,15 @@ def cache_folder() -> Path:
 
 def _user_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+
+
+def spelled_for_driver(path: Path) -> str:
+    """CuPy hands a path to the driver in UTF-8, whatever the system's own encoding of names is."""
+    if sys.platform == "win32":  # the short form of a name is ASCII
+        short = ctypes.create_unicode_buffer(32768)
+        if ctypes.windll.kernel32.GetShortPathNameW(str(path), short, len(short)):
+            return short.value
+    return os.fsencode(path).decode()
 
 
 def nvrtc_version() -> str:

@@ -17,7 +17,8 @@ from torch.autograd import forward_ad
 from .replay import replayed
 
 NAMESPACE = "kernel_cookbook"
-_library = torch.library.Library(NAMESPACE, "DEF")
+# torch notes the caller's file, and fails if the locale cannot decode its path. Under eval there is no file.
+_library = eval('torch.library.Library(NAMESPACE, "DEF")')
 
 Function = Callable[..., Any]
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from .compiler import spelled_for_driver
 from .environment import load_cupy
 from .signature import Argument, Place
 from .tensor_map import TensorMap, encode_map
@@ -78,7 +79,7 @@ class ReadyLaunch:
 @functools.cache
 def _raw_kernel(cubin: Path, name: str, shared_limit: int, device_index: int) -> Any:
     """Loaded on one GPU, and allowed all of its shared memory (the default is 48 KB)."""
-    kernel = load_cupy().RawModule(path=str(cubin)).get_function(name)
+    kernel = load_cupy().RawModule(path=spelled_for_driver(cubin)).get_function(name)
     kernel.max_dynamic_shared_size_bytes = shared_limit - kernel.shared_size_bytes
     return kernel
 

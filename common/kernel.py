@@ -3,9 +3,10 @@
 import functools
 import linecache
 import math
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -152,9 +153,11 @@ def precompile(calls: Iterable[Callable[[], object]]) -> None:
         for call in calls:
             with suppress(Exception):
                 call()
-    with ThreadPoolExecutor() as pool:
-        for launch in {launch.variant: launch for launch in launches}.values():
-            pool.submit(launch.compile)
+    pool = ThreadPoolExecutor(os.cpu_count())
+    try:
+        wait([pool.submit(launch.compile) for launch in {launch.variant: launch for launch in launches}.values()])
+    finally:
+        pool.shutdown(cancel_futures=True)  # Ctrl-C waits only for those that have begun
 
 
 @functools.cache

@@ -14,6 +14,7 @@ from ..terminal import Parser
 from .ladder import DTYPE_NAMES, Case, Ladder, Recipe, Rung
 
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items() if dtype.is_floating_point}
+LARGEST_SIZE = 2**40
 
 
 def add_device_flags(parser: argparse.ArgumentParser) -> None:
@@ -80,7 +81,9 @@ def select(recipe: Recipe, flags: argparse.Namespace) -> list[tuple[Ladder, list
     fitting = [(ladder, rungs) for ladder, rungs in chosen if set(flags.shape or ()) <= set(_size_names(ladder))]
     if not fitting:
         known = " or from ".join(dict.fromkeys(", ".join(_size_names(ladder)) for ladder, _ in chosen))
-        raise ValueError(f"--shape: choose sizes from {known}")
+        raise ValueError(f"--shape: {', '.join(flags.shape)} will not do; choose sizes from {known}")
+    for ladder, _ in fitting:
+        _check_kinds(ladder, flags.shape or {})
     return fitting
 
 
@@ -91,6 +94,16 @@ def adjust(cases: Sequence[Case], flags: argparse.Namespace) -> list[Case]:
     if flags.dtype:
         cases = [Case(DTYPES[flags.dtype], **case.sizes) for case in cases]
     return list({repr(case): case for case in cases}.values())
+
+
+def _check_kinds(ladder: Ladder, shape: dict[str, float]) -> None:
+    parameters = inspect.signature(ladder.inputs).parameters
+    for name, value in shape.items():
+        kind = parameters[name].annotation
+        if kind is bool and value not in (0, 1):
+            raise ValueError(f"--shape: {name} must be true or false, not {value}")
+        if kind in (int, int | None) and (type(value) is not int or value > LARGEST_SIZE):
+            raise ValueError(f"--shape: {name} must be a whole number up to 2^40, not {str(value).lower()}")
 
 
 def _size_names(ladder: Ladder) -> list[str]:

@@ -35,7 +35,7 @@ def run(recipe: Recipe, path: Path, doc: str, arguments: Sequence[str]) -> int:
     flags = make_parser(recipe, title).parse_args(arguments)
 
     def command() -> int:
-        with session_for(flags) as session:
+        with session_for(flags) as session, _refusing_empty_sizes(flags):
             return _run(recipe, path, title, session, display.make_console())
 
     return explained(command)
@@ -46,6 +46,17 @@ def session_for(flags: argparse.Namespace) -> Iterator[Session]:
     with simulating(flags.arch), torch.no_grad():
         warnings.filterwarnings("ignore", category=UnusableGpuWarning)  # `describe` says it
         yield Session(device_for(flags), flags)
+
+
+@contextmanager
+def _refusing_empty_sizes(flags: argparse.Namespace) -> Iterator[None]:
+    """The kernels take a size of 0, but a reference may have no maximum then, and a timing no bytes."""
+    try:
+        yield
+    except (IndexError, ZeroDivisionError):
+        if empty := [name for name, size in (flags.shape or {}).items() if size == 0 and size is not False]:
+            raise ValueError(f"--shape: with {empty[0]}=0 there is nothing to measure") from None
+        raise
 
 
 def describe(session: Session) -> str:

@@ -1,6 +1,7 @@
 """Turns PTX text into kernels, variables and instructions. Knows the syntax, and no instruction's meaning."""
 
 import math
+import os
 import re
 import struct
 from collections.abc import Iterator
@@ -79,7 +80,7 @@ def parse(ptx: str, entry: str) -> Entry:
         kernels = re.findall(r"\.entry\s+([\w$]+)", ptx)
         raise ValueError(f"entry: the PTX has no kernel {entry!r}; choose one of {kernels}")
     body = list(_statements(ptx, header.end()))
-    files = {int(number): path for number, path in re.findall(r'\.file\s+(\d+)\s+"([^"]*)"', ptx)}
+    files = {int(number): _path(text) for number, text in re.findall(r'\.file\s+(\d+)\s+"([^"]*)"', ptx)}
 
     variables = [_variable(match) for match in VARIABLE.finditer(header[1])]
     code = " ".join(body)
@@ -100,6 +101,11 @@ def literal(text: str) -> int | float | None:
     if re.fullmatch(r"-?\d+\.\d*([eE][-+]?\d+)?", text):
         return float(text)
     return 32 if text == "WARP_SZ" else None
+
+
+def _path(text: str) -> str:
+    """PTX spells each byte beyond ASCII as an escape in octal."""
+    return os.fsdecode(text.encode().decode("unicode_escape").encode("latin-1"))
 
 
 def _statements(ptx: str, position: int) -> Iterator[str]:
