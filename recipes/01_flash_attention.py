@@ -31,8 +31,8 @@ Limits    d <= 256, no dropout or additive bias; the backward pass is recipe 17.
           single query leaves most of the GPU idle: that is recipe 02. On an H100, cuDNN uses instructions (wgmma,
           TMA) that these portable kernels do not, and is well ahead: recipe 11 uses them.
 Try       1. Delete the barrier in rung 3 that follows the loads, and run with --simulate: it names the race.
-          2. In `chunk_at`, change `row & 7` to `row & 3`, and run with --lines: half the rows of an ldmatrix
-             collide again, and the bank conflicts return.
+          2. In `chunk_at`, change `row & 7` to `row & 3`, and run with --simulate --lines: half the rows of an
+             ldmatrix collide again, and the bank conflicts return.
           3. In TENSOR_CORE_TILES, halve Br. Each K and V tile then serves half as many queries: with --simulate
              the bytes read nearly double.
 """

@@ -39,8 +39,8 @@ Try       1. Run with --simulate --shape Hq=8,Hkv=8. With no group to share a KV
              rung 2.
           2. In rung 5, give cp_async_wait `STAGES` instead of `STAGES - 1`, and run with --simulate: it names
              the copy that has not arrived.
-          3. In `copy_tile`, make `valid` true for every row. The keys past the end are still masked, yet the
-             checks fail: their P is 0, and 0 * NaN is NaN.
+          3. In `copy_tile`, make `valid` true for every row, and run with --check. The keys past the end are
+             still masked, yet the checks fail: their P is 0, and 0 * NaN is NaN.
 """
 
 import math
