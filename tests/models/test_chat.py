@@ -91,6 +91,16 @@ def test_bad_messages(tmp_path, messages, error):
         ChatTemplate(with_template(write_checkpoint(tmp_path), TEMPLATE)).render(messages)
 
 
+def test_a_template_that_is_not_cached_is_blamed_on_the_network(tmp_path, monkeypatch):
+    def unreachable(*names):
+        raise HubUnreachable("no network")
+
+    checkpoint = Checkpoint(write_checkpoint(tmp_path))
+    monkeypatch.setattr(checkpoint.files, "find", unreachable)
+    with pytest.raises(HubUnreachable):
+        ChatTemplate(checkpoint)
+
+
 def test_the_space_before_the_first_new_word_is_kept(tmp_path):
     """SentencePiece's decoder, which Llama 2 has, strips it from the start of a text."""
     words = ["▁one", "▁two", ",", "▁three"]

@@ -4,8 +4,11 @@ import json
 import re
 from dataclasses import replace
 
-from kernel_cookbook.models import gpt2
+import kernel_cookbook as kc
+from kernel_cookbook.models import families, gpt2
+from kernel_cookbook.models.chat import ChatTemplate
 from kernel_cookbook.models.checkpoint import Checkpoint
+from kernel_cookbook.models.tokenizer import Tokenizer
 
 import pytest
 import torch
@@ -58,11 +61,37 @@ def test_layouts_give_the_same_tied_model(tmp_path, layout):
     torch.testing.assert_close(logits(tmp_path), gpt2.forward(WEIGHTS, IDS))
 
 
-def test_shards_and_byte_order_marks(tmp_path):
-    shard(write_checkpoint(tmp_path))
-    for path in tmp_path.glob("*.json"):
-        path.write_text(path.read_text("utf-8"), "utf-8-sig")
-    torch.testing.assert_close(logits(str(tmp_path)), gpt2.forward(WEIGHTS, IDS))
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_shards_and_files_as_windows_saves_them(tmp_path, encoding):
+    shard(write_checkpoint(tmp_path, _name_or_path="mod\N{LATIN SMALL LETTER E WITH GRAVE}le"))
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": 7}')
+    (tmp_path / "chat_template.jinja").write_text("\N{SNOWMAN}\n{{ messages[0].content }}", "utf-8")
+    text = "caf\N{LATIN SMALL LETTER E WITH ACUTE}"
+    ids = Tokenizer(Checkpoint(tmp_path)).encode(text)
+    for path in [*tmp_path.glob("*.json"), tmp_path / "chat_template.jinja"]:
+        content = path.read_text("utf-8")
+        content = (
+            json.dumps(json.loads(content), indent=2, ensure_ascii=False) if path.suffix == ".json" else content
+        )
+        path.write_text(content, encoding, newline="\r\n")
+    checkpoint = Checkpoint(str(tmp_path))
+    torch.testing.assert_close(logits(tmp_path), gpt2.forward(WEIGHTS, IDS))
+    assert checkpoint.special_tokens("eos_token_id", 257) == (7,)
+    assert Tokenizer(checkpoint).encode(text) == ids
+    assert ChatTemplate(checkpoint).render(text) == f"\N{SNOWMAN}\n{text}"
+    assert checkpoint.suits_transformers == (encoding == "utf-8")
+
+
+@pytest.mark.parametrize("family", [families.GPT2, families.LLAMA], ids=lambda family: family.name)
+@pytest.mark.parametrize("size", [2**24, 2**31 - 1, 10**30])
+@pytest.mark.parametrize("name", ["width", "layers", "hidden", "vocabulary"])
+def test_absurd_sizes_are_refused_before_a_tensor_is_read(tmp_path, monkeypatch, family, name, size):
+    save(family.model.state_dict(family.model.random_weights(family.checked)), tmp_path / "model.safetensors")
+    config = family.model.config_json(replace(family.checked, **{name: size}))
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    monkeypatch.delattr(Checkpoint, "tensor")
+    with pytest.raises(ValueError, match=r"config\.json|the kernels need|GB|lacks the tensor"):
+        kc.from_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -121,6 +150,7 @@ def test_generation_config_gives_the_end_tokens(tmp_path):
         ({"n_head": 5}, "a divisor of n_embd"),
         ({"n_head": 0}, "a positive integer"),
         ({"n_embd": "48"}, "a positive integer"),
+        ({"n_positions": 10**400}, "a positive integer up to 2147483647"),
         ({"layer_norm_epsilon": -1}, "layer_norm_epsilon"),
         ({"vocab_size": 2**30}, "has shape [257, 48], but config.json implies [1073741824, 48]"),
         ({"n_layer": 2**30}, "lacks the tensor transformer.h.2.ln_1.weight"),
@@ -139,8 +169,9 @@ def test_a_config_that_does_not_fit_is_named(tmp_path, settings, message):
     [
         ("config.json", None, "has no config.json"),
         ("config.json", lambda content: content[:-5], "config.json is not valid JSON"),
+        ("config.json", lambda content: b"[" * 10**5, "config.json is not valid JSON"),
         ("config.json", lambda content: b"[]", "must hold a JSON object"),
-        ("config.json", lambda content: content.decode().encode("utf-16"), "config.json is not UTF-8"),
+        ("config.json", lambda content: b"\xe9" + content, "config.json is not UTF-8"),
         ("part-1.safetensors", None, "lacks the shard part-1.safetensors"),
         ("part-0.safetensors", lambda content: content[:-100], "part-0.safetensors is truncated"),
         ("part-0.safetensors", lambda content: b"", "part-0.safetensors is truncated"),

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.recipe("08")
 # The hub's client reads its address and its cache folder when it is imported, so it gets a process of its own.
 CLIENT = """
 import json, sys
-import kernel_cookbook
+import huggingface_hub.constants, kernel_cookbook
 from kernel_cookbook.models import gpt2
 from kernel_cookbook.models.checkpoint import Checkpoint
 
@@ -28,7 +28,9 @@ def attempt(name):
     except (OSError, ValueError) as error:
         return f"{type(error).__name__}: {error}"
 
-print(json.dumps([attempt(name) for name in sys.argv[1:]]))
+online = [attempt(name) for name in sys.argv[1:]]
+huggingface_hub.constants.HF_HUB_OFFLINE = True
+print(json.dumps([online, [attempt(name) for name in sys.argv[1:]]]))
 """
 
 
@@ -62,10 +64,10 @@ def hub(tmp_path):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
 
-        def load(*names, **variables):
+        def load(*names):
             environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
             environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "no_proxy": "127.0.0.1"}
-            environment |= {"HF_HOME": str(tmp_path / "home"), "HF_HUB_DISABLE_TELEMETRY": "1", **variables}
+            environment |= {"HF_HOME": str(tmp_path / "home"), "HF_HUB_DISABLE_TELEMETRY": "1"}
             command = [sys.executable, "-c", CLIENT, *names]
             return json.loads(subprocess.check_output(command, cwd=RECIPES, env=environment, timeout=120))
 
@@ -75,13 +77,10 @@ def hub(tmp_path):
 
 def test_download_cache_and_failures(hub):
     load, requests = hub
-    found, unknown, dropped = load("test/tiny", "test/unknown", "test/dropped")
+    (found, unknown, dropped), (cached, *uncached) = load("test/tiny", "test/unknown", "test/dropped")
     assert found == "2 blocks"
     assert unknown.startswith("ValueError: 'test/unknown' is neither a folder nor a model")
     assert dropped.startswith("HubUnreachable") and "connect to the network" in dropped
     assert sum("dropped" in path for path in requests) == 1, "a failure must not be retried"
-
-    requests.clear()
-    cached, uncached = load("test/tiny", "test/other", HF_HUB_OFFLINE="1")
-    assert cached == "2 blocks" and uncached.startswith("HubUnreachable")
-    assert not requests
+    assert cached == "2 blocks"
+    assert all(message.startswith("HubUnreachable") and "\n" not in message for message in uncached)

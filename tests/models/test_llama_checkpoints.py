@@ -124,6 +124,7 @@ def test_the_family_comes_from_the_config(tmp_path):
         ({"rope_parameters": {**LLAMA_3, "high_freq_factor": 1}}, "above low_freq_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"rope_parameters": {"rope_theta": -1}}, "a positive number"),
+        ({"rope_parameters": {"rope_theta": 10**400}}, "a positive number"),
         ({"num_key_value_heads": 3}, "a divisor of the 4 heads"),
         ({"head_dim": 7}, "must be even"),
         ({"head_dim": 12}, "head_dim is 12, and the kernels need a multiple of 8"),

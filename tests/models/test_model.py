@@ -38,6 +38,10 @@ def test_text_in_and_out(model):
     assert list(model.stream("a", max_tokens=3)) == ["b", "c", "d"]
 
 
+def test_control_characters_come_back_unchanged(model):
+    assert model.generate("\x1a", max_tokens=2) == "".join(model.stream("\x1a", max_tokens=2)) == "\x1b\x1c"
+
+
 def test_ids_of_any_kind(model):
     for ids in ([3, 4], (3, 4), range(3, 5), torch.tensor([3, 4]), np.array([3, 4]), [np.int64(4)]):
         assert model.generate_ids(ids, max_tokens=1) == [5]

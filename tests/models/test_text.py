@@ -3,7 +3,7 @@
 import json
 import math
 
-from kernel_cookbook.models import accuracy
+from kernel_cookbook.models import accuracy, demo
 from kernel_cookbook.models.checkpoint import Checkpoint
 from kernel_cookbook.models.tokenizer import Tokenizer
 
@@ -54,7 +54,7 @@ def test_older_and_broken_tokenizer_files(tmp_path):
     with pytest.raises(ValueError, match="generate_ids needs none"):
         Tokenizer(Checkpoint(tmp_path))
     (tmp_path / "vocab.json").write_text(json.dumps({**byte_vocabulary(), "hi": 257}))
-    (tmp_path / "merges.txt").write_text("#version: 0.2\nh i\n")
+    (tmp_path / "merges.txt").write_text("#version: 0.2\nh i\n", "utf-8-sig", newline="\r\n")
     older = Tokenizer(Checkpoint(tmp_path))
     assert older.encode("hi<|endoftext|>") == [257, END]
     assert older.decode(older.encode(AWKWARD)) == AWKWARD
@@ -67,6 +67,11 @@ def test_gpt2_s_tokenizer_and_the_prose():
     assert len(accuracy.prose_ids(tokenizer, 1100)) == 1100
     with pytest.raises(ValueError, match="the length of the prose"):
         accuracy.prose_ids(tokenizer, 5000)
+
+
+def test_the_terminal_gets_text_and_no_commands(capsys):
+    demo.show(["[red]<b>\x1b", "[2J\x9b\x07\x08", "\ta\r", "\nb\r", "c\r"])
+    assert capsys.readouterr().out == "[red]<b>\\x1b[2J\\x9b\\x07\\x08\ta\nb\\x0dc\\x0d\n"
 
 
 def test_mean_kl():

@@ -15,6 +15,7 @@ from kernel_cookbook.memory import guarded
 from kernel_cookbook.models import PRECISIONS, Model, Sampling, accuracy, checkpoint, gpt2, trials
 from kernel_cookbook.models.graphs import Graphs
 from kernel_cookbook.models.subject import load_subject
+from kernel_cookbook.terminal import printable
 
 import pytest
 import torch
@@ -289,9 +290,10 @@ def test_wrong_tokens_are_caught():
 
 def test_prompt_writes_only_the_text_and_needs_no_transformers(folder, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    assert run("--model", folder, "--prompt", "ab", "--max-tokens", 2, "--precision", "fp32") == 0
-    new = kc.from_pretrained(folder, "fp32").generate("ab", max_tokens=2, temperature=0)
-    assert capsys.readouterr().out == f"ab{new}\n"
+    typed = "\x1b\udcc3\udca9"  # as Python gives a UTF-8 argument in an ASCII locale
+    assert run("--model", folder, "--prompt", typed, "--max-tokens", 2, "--precision", "fp32") == 0
+    new = kc.from_pretrained(folder, "fp32").generate("\x1b\xe9", max_tokens=2, temperature=0)
+    assert capsys.readouterr().out == f"\\x1b\xe9{printable(new)}\n"
 
 
 def test_emit_cuda(tmp_path):
@@ -328,3 +330,5 @@ def test_offline_only_the_default_model_becomes_random_weights(monkeypatch, caps
     assert "no network" in capsys.readouterr().err
     with pytest.raises(checkpoint.HubUnreachable):
         load("gpt2", recipe.check_sizes)
+    assert run("--model", "gpt2", "--prompt", "a") == 2
+    assert capsys.readouterr().err.splitlines()[1:] == ["error: no network"]

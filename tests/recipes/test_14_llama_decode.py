@@ -15,6 +15,7 @@ from kernel_cookbook.memory import guarded
 from kernel_cookbook.models import PRECISIONS, Model, Sampling, accuracy, llama, llama_peers, trials
 from kernel_cookbook.models.checkpoint import Checkpoint, HubUnreachable
 from kernel_cookbook.models.families import LLAMA
+from kernel_cookbook.terminal import printable
 
 import pytest
 import torch
@@ -280,7 +281,7 @@ def test_chat_writes_only_the_answer_and_needs_no_transformers(tmp_path, capsys,
     assert run("--model", tmp_path, "--chat", "--prompt", "abc", "--max-tokens", 2, "--precision", "fp32") == 0
     model = kc.from_pretrained(tmp_path, "fp32")
     answer = model.generate_ids([257, 64, 65, 66, 258], max_tokens=2, temperature=0)
-    assert capsys.readouterr().out == model.tokenizer.decode(answer) + "\n"
+    assert capsys.readouterr().out == printable(model.tokenizer.decode(answer)) + "\n"
 
 
 def test_chat_without_a_template_is_an_error(folder, capsys):
