@@ -5,9 +5,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from kernel_cookbook.bench import record
+from kernel_cookbook.bench.ceilings import describe_ceilings
 from kernel_cookbook.bench.display import format_bytes, format_number, format_time
 from kernel_cookbook.bench.results import Finding, Row, Table
 from kernel_cookbook.loader import recipe_paths
+from kernel_cookbook.page.run import Climb, Run
 
 STALE = "†"
 STALE_NOTE = f"{STALE} The code has changed since this was measured."
@@ -15,16 +17,16 @@ STALE_NOTE = f"{STALE} The code has changed since this was measured."
 
 def headlines(document: dict[str, Any]) -> str:
     """A row for each ladder, over all its shapes: none is picked."""
-    rows, unmeasured = [], []
+    run, rows, unmeasured = Run(document), [], []
     for path in recipe_paths():
         link = f"[{path.stem}](recipes/{path.name})"
         if not (entry := document["recipes"].get(path.stem)):
             unmeasured.append(link)
             continue
         link += "" if entry["source_hash"] == record.source_hash(path) else f" {STALE}"
-        for ladder, tables in _ladders(entry).items():
-            if summary := _summary(tables):
-                rows.append([link, ladder, *summary])
+        for climb in run.climbs(path.stem):
+            if climb.races:
+                rows.append([link, climb.name, *_summary(climb)])
                 link = ""
     parts = [_markdown(["Recipe", "Work", "Best rate", "Fastest peer", "Ours over theirs", "Range"], rows)]
     parts += [STALE_NOTE] if STALE in parts[0] else []
@@ -33,47 +35,28 @@ def headlines(document: dict[str, Any]) -> str:
 
 
 def all_figures(document: dict[str, Any]) -> str:
-    parts = []
+    run, parts = Run(document), []
     if ceilings := document["ceilings"]:
-        parts.append(
-            f"Measured ceilings: copy {ceilings['copy_gb_s']:.0f} GB/s, read {ceilings['read_gb_s']:.0f} GB/s,"
-            f" fp16 cuBLAS {ceilings['tensor_tflop_s']:.0f} TFLOP/s."
-        )
+        parts.append(f"Measured ceilings: {describe_ceilings(ceilings)}.")
     for path in recipe_paths():
         if entry := document["recipes"].get(path.stem):
             parts += [f"### {path.stem}", _provenance(entry)]
             parts += [] if entry["source_hash"] == record.source_hash(path) else [STALE_NOTE]
-            parts += [_ladder(name, tables) for name, tables in _ladders(entry).items()]
-            parts += map(_finding, record.result_of(entry).findings)
+            parts += [_ladder(climb.name, climb.tables) for climb in run.climbs(path.stem)]
+            parts += map(_finding, run.results[path.stem].findings)
     return "\n\n".join(parts)
 
 
-def _ladders(entry: record.Entry) -> dict[str, list[Table]]:
-    ladders: dict[str, list[Table]] = {}
-    for table in record.result_of(entry).tables:
-        if table.fastest("rung"):
-            ladders.setdefault(table.ladder, []).append(table)
-    return ladders
-
-
-def _summary(tables: Sequence[Table]) -> list[str]:
-    """Empty if no peer does the same work."""
-    races = [(table, ours, peer) for table in tables for ours, peer in [_leaders(table)] if ours and peer]
-    if not races:
-        return []
-    ratios = [table.ratio(ours) or 0 for table, ours, _ in races]
-    unit = statistics.mode(table.unit for table, _, _ in races)
-    rate = max(ours.rate or 0 for table, ours, _ in races if table.unit == unit)
+def _summary(climb: Climb) -> list[str]:
+    ratios = [race.ratio for race in climb.races]
+    unit = statistics.mode(race.table.unit for race in climb.races)
+    rate = max(race.ours.rate or 0 for race in climb.races if race.table.unit == unit)
     return [
         f"{format_number(rate)} {unit}",
-        " or ".join(dict.fromkeys(peer.name for _, _, peer in races)),
-        f"**{statistics.geometric_mean(ratios):.2f}x**",
+        climb.peers,
+        f"**{climb.ratio:.2f}x**",
         f"{min(ratios):.2f} to {max(ratios):.2f} in {len(ratios)} cases" if len(ratios) > 1 else "one case",
     ]
-
-
-def _leaders(table: Table) -> tuple[Row | None, Row | None]:
-    return table.fastest("rung"), table.fastest("peer")
 
 
 def _provenance(entry: record.Entry) -> str:
@@ -88,7 +71,7 @@ def _ladder(name: str, tables: Sequence[Table]) -> str:
     columns = list(dict.fromkeys(_heading(row) for row in sorted(timed, key=lambda row: row.role != "rung")))
     rows = []
     for table in tables:
-        ours, peer = _leaders(table)
+        ours, peer = table.fastest("rung"), table.fastest("peer")
         assert ours
         cells = {_heading(row): _time(row, best=row is ours) for row in table.rows if row.microseconds}
         rate = f"{format_number(ours.rate)} {table.unit}" if ours.rate else ""

@@ -1,6 +1,7 @@
 """Measures what the card can do at best: the roofs that the rates in a report stand under."""
 
 import functools
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -12,6 +13,13 @@ COPY_BYTES = 64 << 20
 READ_BYTES = 1 << 30
 GEMM_SIZE = 4096
 GEMM_OPERATIONS = 2 * GEMM_SIZE**3
+WORDS = {
+    "copy_gb_s": "copy {:.0f} GB/s",
+    "read_gb_s": "read {:.0f} GB/s",
+    "tensor_tflop_s": "fp16 cuBLAS {:.0f} TFLOP/s",
+    "fp32_tflop_s": "fp32 cuBLAS {:.1f} TFLOP/s",
+    "eight_bit_top_s": "8-bit cuBLAS {:.0f} TOP/s",
+}
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,11 @@ def measure_ceilings(device: torch.device) -> Ceilings:
         fp32_tflop_s=GEMM_OPERATIONS / single / 1e6,
         eight_bit_top_s=GEMM_OPERATIONS / min(eight_bit) / 1e6 if eight_bit else None,
     )
+
+
+def describe_ceilings(ceilings: Mapping[str, float | None]) -> str:
+    """Those that are there: a card may have no 8-bit format, and a results file only the first three."""
+    return ", ".join(words.format(ceilings[name]) for name, words in WORDS.items() if ceilings.get(name))
 
 
 def _memory_and_fp16(device: torch.device) -> list[float]:

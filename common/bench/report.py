@@ -12,7 +12,7 @@ from rich.console import Console
 from ..cards import simulating
 from ..page import write_page
 from . import display, record
-from .ceilings import measure_ceilings
+from .ceilings import describe_ceilings, measure_ceilings
 from .flags import device_for, repeat_run_flags
 from .ladder import Session
 from .processes import Job, in_turn, run_jobs
@@ -116,8 +116,5 @@ def _ceilings(console: Console, device: torch.device) -> record.Entry | None:
     except torch.OutOfMemoryError:
         console.print("The card's ceilings were not measured: out of GPU memory.")
         return None
-    console.print(
-        f"This card's measured ceilings: copy {ceilings.copy_gb_s:.0f} GB/s, read {ceilings.read_gb_s:.0f} GB/s,"
-        f" fp16 tensor cores {ceilings.tensor_tflop_s:.0f} TFLOP/s."
-    )
+    console.print(f"This card's measured ceilings: {describe_ceilings(asdict(ceilings))}.")
     return asdict(ceilings)

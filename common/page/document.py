@@ -98,9 +98,10 @@ class Page:
             yield _section(
                 "Counts, not speeds",
                 "The simulator ran the real kernels on the CPU, on small shapes, and verified each rung against"
-                " float64. It has no clock. It counts the bytes that each rung asks of global memory, before any"
-                " cache, and the passes that shared memory loses to bank conflicts: fewer is better. Speeds, the"
-                " peers and the roofline need a GPU.",
+                " float64. It has no clock. It counts the bytes that a rung asks of global memory before any"
+                " cache, the 32-byte sectors that a warp's request touches, the passes that shared memory loses"
+                " to bank conflicts, and the share of the arithmetic that tensor cores do. Speeds, the peers and"
+                " the roofline need a GPU.",
             )
         if not any(table.fastest("rung") for climb in run.climbs() for table in climb.tables):
             return
@@ -117,7 +118,7 @@ class Page:
             yield _section(
                 "Attention against length",
                 "All of these do the same arithmetic, so time grows as N squared for each. Memory does so only"
-                " where the scores are stored; the others hold little but q, k, v and the output, and so coincide.",
+                " where the scores are stored; the others hold little but q, k, v and the output.",
                 self._chart("studies.attention", run, "Attention's time and memory against N", wide=True),
             )
         if run.findings(SPEED_BY_PRECISION):
@@ -168,12 +169,13 @@ class Page:
             f"Commit {entry['commit']}." if entry["commit"] else "",
         ]
         climbs = self.run.climbs(name)
+        cards = self._counted_cards if entry["simulated"] else self._timed_cards
         return tag(
             "section",
             tag("h2", f"{name[:2]} {title[:1].upper()}{title[1:]}"),
             tag("p", " ".join(filter(None, facts)), class_="note"),
             *(tag("pre", f"FAILED {failure}", class_="failed") for failure in result.failures()),
-            tag("div", *(card for climb in climbs for card in self._cards(climb)), class_="cards"),
+            tag("div", *(card for climb in climbs for card in cards(climb)), class_="cards"),
             *map(_finding, result.findings),
             *(folded(f"Every case of {climb.name}", *map(_case, climb.tables)) for climb in climbs),
             folded(f"Skipped, and why ({len(skips)})", tag("ul", *(tag("li", skip) for skip in skips)))
@@ -182,7 +184,7 @@ class Page:
             id=name,
         )
 
-    def _cards(self, climb: Climb) -> Iterator[Html]:
+    def _timed_cards(self, climb: Climb) -> Iterator[Html]:
         """Cases that show every rung, and the one that we do worst on."""
         tables = [table for table, _ in climb.pictured()]
         worst = min(climb.races, key=lambda race: race.ratio, default=None)
@@ -192,8 +194,14 @@ class Page:
             ratio = [_ratio(race.ratio) for race in climb.races if race.table is table]
             case = table.case + ("; our worst case" if worst and worst.table is table and len(tables) > 1 else "")
             caption = tag("figcaption", tag("h3", climb.name, *ratio), tag("p", case, class_="note"))
-            kind = "counted" if table.kind == "counted" else "timed"
-            yield tag("figure", caption, self._chart(f"ladders.{kind}", table, f"{climb.name}, {table.case}"))
+            yield tag("figure", caption, self._chart("ladders.timed", table, f"{climb.name}, {table.case}"))
+
+    def _counted_cards(self, climb: Climb) -> Iterator[Html]:
+        for table in climb.tables:
+            for chart, side in (("counted_traffic", "global memory"), ("counted_on_chip", "on chip")):
+                title = f"{climb.name}: {side}"
+                caption = tag("figcaption", tag("h3", title), tag("p", table.case, class_="note"))
+                yield tag("figure", caption, self._chart(f"ladders.{chart}", table, f"{title}, {table.case}"))
 
 
 def _section(title: str, text: str, *children: str) -> Html:

@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from ..bench.display import format_bytes, format_number
 from ..bench.results import Row, Table
 from .canvas import (
+    GREEN,
     INK,
     MUTED,
     NARROW,
@@ -20,9 +21,11 @@ from .canvas import (
     chart,
     label_log_axis,
 )
-from .run import Run, has_figures, is_won, topic
+from .run import Run, is_won, topic
 
 ROW, NAMES = 25, 140  # points: the height of a rung, and the width of its name and idea
+# Where bars begin, where the longest ends, and where their figures end: one panel, or two side by side.
+WHOLE, FIRST, SECOND = (NAMES, 290, NARROW - 1), (NAMES, 200, 244), (256, 302, NARROW - 1)
 
 
 @chart
@@ -67,7 +70,7 @@ def timed(canvas: Canvas, table: Table) -> None:
     _name_rows(canvas, rows, peer)
     axes = _bars(
         canvas,
-        (NAMES, NARROW - 42),
+        WHOLE,
         table.unit,
         [(row.rate or 0, _spell_rate(row.rate or 0)) for row in rows],
         [OURS if row is best else PEER if row is peer else colours[row.role] for row in rows],
@@ -77,14 +80,25 @@ def timed(canvas: Canvas, table: Table) -> None:
 
 
 @chart
-def counted(canvas: Canvas, table: Table) -> None:
-    rows = [row for row in table.rows if has_figures(row)]
-    counts = [row.counts for row in rows if row.counts]
-    _name_rows(canvas, rows, None)
+def counted_traffic(canvas: Canvas, table: Table) -> None:
+    counts = _counts(canvas, table)
     traffic = [one["global_read"] + one["global_written"] for one in counts]
-    conflicts = [one["bank_conflicts"] for one in counts]
-    _bars(canvas, (NAMES, 202), "global traffic", [(n, format_bytes(n)) for n in traffic], [OURS] * len(rows), 42)
-    _bars(canvas, (254, 288), "bank conflicts", [(n, f"{n:,.0f}") for n in conflicts], [PEER] * len(rows), 42)
+    sectors = [one["sectors_per_request"] for one in counts]
+    _bars(canvas, FIRST, "read and written", [(n, format_bytes(n)) for n in traffic], OURS)
+    _bars(canvas, SECOND, "sectors a request", [(n, f"{n:.1f}" if n else "-") for n in sectors], OURS_PALE)
+
+
+@chart
+def counted_on_chip(canvas: Canvas, table: Table) -> None:
+    counts = _counts(canvas, table)
+    conflicts, shares = ([one[name] for one in counts] for name in ("bank_conflicts", "tensor_share"))
+    _bars(canvas, FIRST, "bank conflicts", [(n, f"{n:,.0f}") for n in conflicts], PEER)
+    _bars(canvas, SECOND, "on tensor cores", [(share, f"{share:.0%}") for share in shares], GREEN).set_xlim(0, 1)
+
+
+def _counts(canvas: Canvas, table: Table) -> list[dict[str, float]]:
+    _name_rows(canvas, [row for row in table.rows if row.counts], None)
+    return [row.counts for row in table.rows if row.counts]
 
 
 def _name_rows(canvas: Canvas, rows: Sequence[Row], fastest_peer: Row | None) -> None:
@@ -98,11 +112,10 @@ def _name_rows(canvas: Canvas, rows: Sequence[Row], fastest_peer: Row | None) ->
 
 def _bars(
     canvas: Canvas,
-    span: tuple[float, float],
+    span: tuple[float, float, float],
     title: str,
     values: Sequence[tuple[float, str]],
-    colours: Sequence[str],
-    room: float = 40,
+    colours: str | Sequence[str],
 ) -> Axes:
     """A bar for each row, and the figures in a column to their right."""
     axes = canvas.axes(span[0], 16, span[1], 16 + ROW * len(values))
@@ -110,9 +123,9 @@ def _bars(
     axes.set(xlim=(0, max(value for value, _ in values) or 1), ylim=(len(values) - 0.5, -0.5))
     axes.set(xticks=[], yticks=[])
     axes.spines["bottom"].set_visible(False)
-    canvas.text(span[1] + room - 1, 7, title, size=SMALL, color=MUTED, ha="right")
+    canvas.text(span[2], 7, title, size=SMALL, color=MUTED, ha="right")
     for i, (_, words) in enumerate(values):
-        canvas.text(span[1] + room - 1, 16 + ROW * (i + 0.5), words, size=SMALL + 0.5, ha="right")
+        canvas.text(span[2], 16 + ROW * (i + 0.5), words, size=SMALL + 0.5, ha="right")
     return axes
 
 

@@ -24,7 +24,7 @@ def roofline(canvas: Canvas, run: Run) -> None:
     canvas.begin(
         BOTTOM + 42,
         "Every rung under the roofline",
-        f"{run.cards}. The roofs are measured with torch's kernels. A dot is a rung, and a full dot a ladder's best.",
+        f"{run.cards}. Roofs measured with torch's kernels. A dot is a rung; a full dot, a ladder's best.",
     )
     axes = canvas.axes(LEFT, TOP, RIGHT, BOTTOM)
     axes.set(xscale="log", yscale="log", xlim=(left, right))
@@ -46,11 +46,10 @@ def roofline(canvas: Canvas, run: Run) -> None:
         colour, heights = LOOKS[column.bits][2], sorted(column.rates.values())
         dots = {"marker": "o", "markersize": 3.4, "markerfacecolor": "white", "markeredgewidth": 0.8}
         axes.plot([column.intensity] * len(heights), heights, color=colour, linewidth=0.5, alpha=0.75, **dots)
-        axes.plot(
-            column.intensity, heights[-1], "o", color=colour, markersize=6, markeredgecolor="white", zorder=4
-        )
+        if column.is_main:
+            axes.plot(column.intensity, heights[-1], "o", color=colour, markersize=6, mec="white", zorder=4)
 
-    divide = peaks[16] / slope / 3
+    divide = peaks[16] / slope / 1.5
     _label_above_slope(axes, [column for column in shown if column.intensity < divide], slope)
     _label_in_margin(axes, [column for column in shown if column.intensity >= divide])
 
@@ -78,5 +77,9 @@ def _label(axes: Axes, column: Column, leader: Sequence[tuple[float, float]], si
     offset = (2 if side == "left" else -2, 0)
     place = {"xytext": offset, "textcoords": "offset points", "ha": side, "va": "center", "annotation_clip": False}
     axes.annotate(
-        fit(column.label, 104, SMALL), (xs[-1], ys[-1]), size=SMALL, color=LOOKS[column.bits][2], **place
+        fit(column.label, 104 if side == "left" else 130, SMALL),
+        (xs[-1], ys[-1]),
+        size=SMALL,
+        color=LOOKS[column.bits][2],
+        **place,
     )

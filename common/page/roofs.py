@@ -17,6 +17,7 @@ class Column(NamedTuple):
     bits: int
     intensity: float  # operations a byte
     rates: dict[str, float]  # rung -> 10^12 operations a second
+    is_main: bool  # False for a further case, which only adds the rungs that the main one left out
 
 
 def columns(run: Run) -> Iterator[Column]:
@@ -25,7 +26,8 @@ def columns(run: Run) -> Iterator[Column]:
             if table.operations and table.least_bytes and table.operand_bits in ROOFS:
                 rates = {row.name: table.operations / row.microseconds / 1e6 for row in rows if row.microseconds}
                 label = f"{climb.recipe[:2]} {', '.join(rates)}" if i else climb.label
-                yield Column(label, table.case, table.operand_bits, table.operations / table.least_bytes, rates)
+                intensity = table.operations / table.least_bytes
+                yield Column(label, table.case, table.operand_bits, intensity, rates, is_main=i == 0)
 
 
 def bandwidth(run: Run) -> float:
