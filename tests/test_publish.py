@@ -57,6 +57,23 @@ def test_the_headline_is_over_the_fastest_peer_and_counts_losses(root):
     assert all(text.startswith("before\n") and text.endswith("after\n") for text in (readme, benchmarks))
 
 
+def test_pictures_are_redrawn_and_depend_on_the_results_alone(root):
+    picture = root / "docs/results/speedups.svg"
+    publish.publish([run_of(root, "05", times=[5.0])], root)
+    first = picture.read_text("utf-8")
+    assert ">4.00x<" in first
+    publish.publish([], root)
+    assert picture.read_text("utf-8") == first
+
+
+def test_ceilings_may_come_in_a_file_of_their_own(root):
+    record.write_results(
+        root / "roofs.json", {}, {"read_gb_s": 300.0, "fp32_tflop_s": 8.0, "eight_bit_top_s": None}
+    )
+    publish.publish([root / "roofs.json", run_of(root, "05")], root)
+    assert "ceilings: read 300 GB/s, fp32 cuBLAS 8.0 TFLOP/s." in (root / "docs/benchmarks.md").read_text("utf-8")
+
+
 def test_runs_merge_recipe_by_recipe(root):
     publish.publish([run_of(root, "05"), run_of(root, "01")], root)
     publish.publish([run_of(root, "05", times=[5.0])], root)

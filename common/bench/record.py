@@ -113,25 +113,39 @@ def read_results(path: Path) -> dict[str, Any]:
 
 
 def _check_form(document: dict[str, Any]) -> None:
-    """Raises if a field is missing, or if a figure is not a number that could have been measured."""
-    figures = list((document["ceilings"] or {}).values())
+    """Raises if a field is missing, a text is none, or a figure could not have been measured."""
+    figures, texts = list((document["ceilings"] or {}).values()), []
     for entry in document["recipes"].values():
         if missing := [name for name in PROVENANCE if name not in entry]:
             raise KeyError(missing[0])
-        for table in result_of(entry).tables:
+        result = result_of(entry)
+        texts += [entry["date"], entry["gpu"], entry.get("title", ""), *entry["versions"].values()]
+        texts += [*result.errors, *result.skips]
+        for finding in result.findings:
+            texts += [finding.title, finding.note, *finding.columns]
+            texts += [cell for row in finding.rows for cell in row if not isinstance(cell, int | float)]
+        for table in result.tables:
             figures += [table.operations, table.least_bytes]
+            texts += [table.ladder, table.case, table.unit]
             for row in table.rows:
-                figures += [row.microseconds, row.spread, row.rate, row.extra_bytes]
+                figures += [row.error, row.microseconds, row.spread, row.rate, row.extra_bytes]
                 figures += [row.counts[name] for name in COUNTS] if row.counts else []
+                texts += [row.name, row.idea, row.reason]
     for figure in figures:
         if figure is not None and not (isinstance(figure, int | float) and 0 <= figure < math.inf):
             raise ValueError(f"{figure!r} is no measurement")
+    for text in texts:
+        if not isinstance(text, str):
+            raise ValueError(f"{text!r} is no text")
 
 
 def _commit(folder: Path) -> str | None:
-    """None outside a git checkout."""
+    """None outside a git checkout of the cookbook: an installed copy may lie inside someone else's."""
+    if not (folder.parent / "pyproject.toml").exists():
+        return None
     try:
         command = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
-        return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout.strip()
+        described = subprocess.run(command, cwd=folder, capture_output=True, encoding="utf-8", check=True)
+        return described.stdout.strip()
     except (OSError, subprocess.CalledProcessError):
         return None

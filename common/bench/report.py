@@ -10,6 +10,7 @@ import torch
 from rich.console import Console
 
 from ..cards import simulating
+from ..failures import is_out_of_gpu_memory
 from ..page import write_page
 from . import display, record
 from .ceilings import describe_ceilings, measure_ceilings
@@ -27,7 +28,7 @@ def run_all(recipes: Sequence[Path], flags: argparse.Namespace) -> int:
     timing = not (session.simulated or flags.check)
     entries: dict[str, record.Entry] = {}
     with simulating(flags.arch), tempfile.TemporaryDirectory() as scratch:
-        console.print(describe(session))
+        console.print(describe(session), soft_wrap=True)
         files = [Path(scratch, f"{path.stem}.json") for path in recipes]
         commands = [[*in_turn(path), *repeat_run_flags(flags)] for path in recipes]
         jobs = [
@@ -40,12 +41,14 @@ def run_all(recipes: Sequence[Path], flags: argparse.Namespace) -> int:
             _announce(console, job, record.result_of(entries[job.name]))
 
     results = {name: record.result_of(entry) for name, entry in entries.items()}
+    saved = flags.out / "results.json"
+    record.write_results(saved, entries)  # first, so that nothing below can lose them
     (_show_speeds if timing else _show_verified)(console, results)
-    ceilings = _ceilings(console, session.device) if timing else None
-    record.write_results(flags.out / "results.json", entries, ceilings)
-    console.print(f"Each recipe's own tables: {flags.out / '*.txt'}. All figures: {flags.out / 'results.json'}.")
+    if timing:
+        record.write_results(saved, entries, _ceilings(console, session.device))
+    console.print(f"Each recipe's own tables: {flags.out / '*.txt'}. All figures: {saved}.", soft_wrap=True)
     try:
-        make_page(flags.out / "results.json", flags.out, console)
+        make_page(saved, flags.out, console)
     except Exception as error:  # the results are safe, and the exit status is about them
         console.print(f"The page could not be written: {error}", style="red", soft_wrap=True)
     failed = [name for name, result in results.items() if result.failures()]
@@ -113,7 +116,9 @@ def _show_verified(console: Console, results: dict[str, RecipeResult]) -> None:
 def _ceilings(console: Console, device: torch.device) -> record.Entry | None:
     try:
         ceilings = measure_ceilings(device)
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:
+        if not is_out_of_gpu_memory(error):
+            raise
         console.print("The card's ceilings were not measured: out of GPU memory.")
         return None
     console.print(f"This card's measured ceilings: {describe_ceilings(asdict(ceilings))}.")

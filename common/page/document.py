@@ -82,7 +82,7 @@ class Page:
         yield sum(row.status == "ok" for row in rows), "runs of a rung verified", ""
         yield failed, "failed", "lost failed" if failed else ""
         if ratios := [climb.ratio for climb in self.run.climbs() if climb.races]:
-            yield sum(ratio > 1 + LEVEL for ratio in ratios), "ladders ahead of all peers", "won"
+            yield sum(ratio > 1 + LEVEL for ratio in ratios), "ladders ahead", "won"
             yield sum(abs(ratio - 1) <= LEVEL for ratio in ratios), f"level, within {LEVEL:.0%}", ""
             yield sum(ratio < 1 - LEVEL for ratio in ratios), "behind the fastest peer", "lost"
 
@@ -198,7 +198,10 @@ class Page:
 
     def _counted_cards(self, climb: Climb) -> Iterator[Html]:
         for table in climb.tables:
-            for chart, side in (("counted_traffic", "global memory"), ("counted_on_chip", "on chip")):
+            sides = {"counted_traffic": "global memory"}
+            if any(row.counts["bank_conflicts"] or row.counts["tensor_share"] for row in table.rows if row.counts):
+                sides["counted_on_chip"] = "on chip"
+            for chart, side in sides.items():
                 title = f"{climb.name}: {side}"
                 caption = tag("figcaption", tag("h3", title), tag("p", table.case, class_="note"))
                 yield tag("figure", caption, self._chart(f"ladders.{chart}", table, f"{title}, {table.case}"))
