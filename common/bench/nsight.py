@@ -81,7 +81,8 @@ def parse_lines(text: str) -> list[Line]:
     """Over all launches, the most often seen first."""
     lines: dict[tuple[str, int], Line] = {}
     file, header = "", list[str]()
-    for row in (line[1:-1].split('","') for line in text.splitlines()):  # ncu does not escape quotes in source
+    # Not quite CSV: source keeps its own quotes, and the CR of a Windows line end.
+    for row in (line[1:-1].split('","') for line in text.replace('\n","', '","').splitlines()):
         if row[0] == "File Path":
             file = row[1]
         elif row[0] == "Line No":
