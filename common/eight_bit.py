@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .inputs import as_matrix, check_float_dtype, check_floats, check_shapes, check_tensors
+from .inputs import as_matrix, check_dtype, check_floats, check_shapes, check_tensors
 
 
 class Quantized(NamedTuple):
@@ -35,7 +35,7 @@ def checked_linear(
         check_tensors(x_q=x_q, bias=bias)
         check_floats(bias=bias)
         check_shapes(w_q=(w_q, "N K"), bias=(bias, "N"))
-    check_float_dtype("out_dtype", out_dtype)
+    check_dtype("out_dtype", out_dtype)
 
     x, w = _checked_operand("x", x_q, x_scale), _checked_operand("w", w_q, w_scale)
     if x_q.dtype != w_q.dtype:

@@ -56,7 +56,7 @@ def check_floats(**tensors: torch.Tensor) -> None:
         checked = tensor.dtype
 
 
-def check_float_dtype(name: str, dtype: object) -> None:
+def check_dtype(name: str, dtype: object) -> None:
     if dtype not in FLOAT_DTYPES:
         raise TypeError(f"{name} must be torch.float32, float16 or bfloat16, not {dtype!r}")
 
@@ -151,3 +151,12 @@ def as_rows(x: torch.Tensor) -> torch.Tensor:
 def as_matrix(x: torch.Tensor) -> torch.Tensor:
     """Any view [..., K] as a contiguous matrix that starts on a 16-byte boundary."""
     return dense(x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+def padded_rows(x: torch.Tensor, multiple: int) -> torch.Tensor:
+    """A matrix as it is if its width is a multiple of `multiple`, else a copy with zeros added to each row."""
+    missing = -x.shape[1] % multiple
+    if not missing:
+        return x
+    paddable = x.view(torch.uint8) if x.element_size() == 1 else x  # torch cannot pad FP8
+    return torch.nn.functional.pad(paddable, (0, missing)).view(x.dtype)

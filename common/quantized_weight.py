@@ -1,11 +1,13 @@
-"""The object that kc.quantize_weight returns. Recipe 13 draws its layout, which is internal."""
+"""The object that kc.quantize_weight returns, and the checks around it. Recipe 13 draws its internal layout."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .inputs import ceil_div, check_counts, check_dtype, check_floats, check_shapes, check_tensors
 from .loader import load_recipe
+from .memory import empty
 
 
 class QuantizedWeight(NamedTuple):
@@ -32,7 +34,9 @@ class QuantizedWeight(NamedTuple):
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The weights as stored, [N, K], rounded to `dtype`: by default that of the original."""
-        return load_recipe("13").dequantize(self, self.dtype if dtype is None else dtype)
+        dtype = self.dtype if dtype is None else dtype
+        check_dtype("dtype", dtype)
+        return load_recipe("13").dequantize_into(self, empty(self.shape, dtype, self.device))
 
     def to(self, device: str | int | torch.device) -> "QuantizedWeight":
         """The same weights on another device."""
@@ -44,3 +48,31 @@ class QuantizedWeight(NamedTuple):
         return (
             f"QuantizedWeight({list(self.shape)}, bits={self.bits}, group_size={self.group_size}, {self.device})"
         )
+
+
+def empty_for(weight: Tensor, bits: int, group_size: int | None) -> QuantizedWeight:
+    """Checks the arguments of kc.quantize_weight, and allocates its result."""
+    check_floats(weight=weight)
+    check_shapes(weight=(weight, "N K"))
+    check_counts(1, bits=bits, **({} if group_size is None else {"group_size": group_size}))
+    if bits not in (4, 8):
+        raise ValueError(f"bits must be 4 or 8, not {bits}")
+    N, K = weight.shape
+    whole_row = 128 * max(1, ceil_div(K, 128))  # a size that the fast rungs take
+    bits, group_size = int(bits), whole_row if group_size is None else min(int(group_size), whole_row)
+    values = empty((N, 4 * ceil_div(K * bits, 128)), torch.int32, weight.device)  # rows of whole 16-byte chunks
+    scales = empty((N, ceil_div(K, group_size)), torch.float32, weight.device)
+    return QuantizedWeight(values, scales, bits, group_size, K, weight.dtype)
+
+
+def check_linear(x: Tensor, packed: QuantizedWeight, bias: Tensor | None) -> None:
+    """Checks the arguments of kc.quantized_linear."""
+    if not isinstance(packed, QuantizedWeight):
+        raise TypeError(f"packed must come from quantize_weight, not be a {type(packed).__name__}")
+    check_floats(x=x, **({} if bias is None else {"bias": bias}))
+    check_tensors(x=x, packed=packed.values)
+    N, K = packed.shape
+    if check_shapes(x=(x, "... K"))["K"] != K:
+        raise ValueError(f"x [..., K] has K = {x.shape[-1]}, but packed has K = {K}")
+    if bias is not None and bias.shape != (N,):
+        raise ValueError(f"bias must have shape [{N}], as packed has N = {N}, not {list(bias.shape)}")

@@ -23,50 +23,33 @@ Paper     [1] Volkov, Demmel 2008, Benchmarking GPUs to Tune Dense Linear Algebr
               BM x BN      a block    shared memory    slabs of A and B        STAGES slabs of each
               WM x WN      a warp     registers        TM x TN sums a lane     16 x 8 mma fragments
 
-          There are three ladders: fp32 (rungs 1 to 5), 16 bits (6 to 8), and a few rows (9 and 10).
+          There are three ladders, each a sitting's reading: fp32 (rungs 1 to 5), 16 bits (6 to 8), and a few
+          rows (9 and 10, after rung 8 for contrast). Rung 3 is the Idea with nothing added.
 Limits    No batches and no TF32. Rungs 6 to 10 need the rows of A and B to be whole, aligned 16-byte vectors; rung
           5 takes all the rest, at fp32's speed. Rungs 9 and 10 need B as [N, K]. K is never split between blocks,
           so a small C with a long K leaves much of the GPU idle. On an H100, cuBLAS is well ahead in 16 bits: it
           uses wgmma and TMA, which these portable kernels leave to recipe 10.
 Try       1. Delete the second barrier of rung 2, and run with --simulate: it names the race.
-          2. Set PAD to 0 in rung 3, and run with --lines: the transposing store to shared memory gains conflicts.
+          2. Set PAD to 0 in rung 4, and run with --lines: the transposing store to shared memory gains conflicts.
           3. In `multiply_tile`, wait with STAGES - 1 in place of STAGES - 2. A GPU may well still give the right
              answer; --simulate stops at the first read of a slab that is in flight.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Unsupported, Work, close_to, main
+from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Unsupported, close_to, main
+from kernel_cookbook.bench.peers import cublas
+from kernel_cookbook.bench.products import cubes, flops, layers, random_gemm, traffic
 from kernel_cookbook.cards import card_of
-from kernel_cookbook.inputs import as_rows, ceil_div, check_floats, check_shapes, dense, dense_rows, rows_aligned
+from kernel_cookbook.gemm import Gemm, checked_linear, checked_matmul
+from kernel_cookbook.inputs import ceil_div
 from kernel_cookbook.kernel import Define, Kernel, Snippet
 from kernel_cookbook.memory import empty
 
 import torch
 from torch import Tensor
-
-
-class Gemm(NamedTuple):
-    """The arguments of every rung. The rows of `a` and `b` are dense, at any distance from each other."""
-
-    a: Tensor
-    b: Tensor  # as it is stored: [K, N], or [N, K] if `transposed`
-    transposed: bool
-    bias: Tensor | None
-    out_dtype: torch.dtype
-
-    @property
-    def sizes(self) -> tuple[int, int, int]:
-        """M, N and K."""
-        return self.a.shape[0], self.b.shape[0 if self.transposed else 1], self.a.shape[1]
-
-    @property
-    def aligned(self) -> bool:
-        return self.a.shape[1] > 0 and rows_aligned(self.a) and rows_aligned(self.b)
-
 
 # ---- Reference: the formula in float64 ----------------------------------------------------------------------
 
@@ -76,7 +59,8 @@ def reference(g: Gemm) -> Tensor:
     return c if g.bias is None else c.add_(g.bias)
 
 
-# ---- What all rungs share: the sizes, and the way out to C --------------------------------------------------
+# ---- What all rungs share: the sizes, and the launch --------------------------------------------------------
+# Every rung takes a `Gemm`: a, b as it is stored, whether that is `transposed` ([N, K]), a bias, and C's dtype.
 
 PROBLEM = Snippet(r"""
 struct Problem {
@@ -87,47 +71,11 @@ struct Problem {
 __device__ float bias_at(const T* bias, const Problem& p, int n) {
     return bias && n < p.N ? float(bias[n]) : 0.0f;
 }
-
-// Neighbours that move in one instruction.
-template <class Element, int COUNT>
-struct alignas(COUNT * sizeof(Element)) Run {
-    Element at[COUNT];
-};
-
-// Stores COUNT neighbours in a row of C, if they lie inside it: one element, or an aligned 16-byte vector.
-template <int COUNT>
-__device__ void store(OUT* c, const Problem& p, int m, int n, const float* values) {
-    if (m >= p.M || n >= p.N) {
-        return;
-    }
-    if constexpr (COUNT == 1) {
-        c[i64(m) * p.N + n] = OUT(values[0]);
-    } else {
-        Vec<OUT>::pack(values).store(c + i64(m) * p.N + n);
-    }
-}
-
-// The first row and column of this block's tile of C. Blocks start roughly in the order of their numbers. Going
-// down bands of BAND tiles makes those that run together cover a near-square patch, whose inputs stay in L2.
-template <int ROWS, int COLUMNS>
-__device__ int2 tile_corner(const Problem& p) {
-    constexpr int BAND = 8;
-    int tiles_a_band = BAND * ceil_div(p.N, COLUMNS);
-    int top = blockIdx.x / tiles_a_band * BAND;
-    int height = min(BAND, ceil_div(p.M, ROWS) - top);
-    int in_band = blockIdx.x % tiles_a_band;
-    return make_int2((top + in_band % height) * ROWS, in_band / height * COLUMNS);
-}
 """)
 
 
 def problem(g: Gemm) -> tuple[int, ...]:
     return *g.sizes, g.a.stride(0), g.b.stride(0)  # the `Problem` struct
-
-
-def count_tiles(g: Gemm, rows: int, columns: int) -> int:
-    M, N, _ = g.sizes
-    return ceil_div(M, rows) * ceil_div(N, columns)
 
 
 def launch(kernel: Kernel, g: Gemm, blocks: int, threads: int, shared: int = 0, **defines: Any) -> Tensor:
@@ -161,73 +109,166 @@ extern "C" __global__ void naive(const T* a, const T* b, const T* bias, OUT* c, 
 
 
 def naive(g: Gemm) -> Tensor:
-    return launch(NAIVE, g, ceil_div(math.prod(g.sizes[:2]), 256), 256)
+    (M, N, _), threads = g.sizes, 256
+    return launch(NAIVE, g, ceil_div(M * N, threads), threads)
 
 
 # ---- Rung 2: tiles in shared memory -------------------------------------------------------------------------
 # Rung 1 fetches each number of A N times, and each of B M times. Here a block of 32 x 32 threads fetches a square
 # of each, a number a thread, and uses every number 32 times.
 
+TILES = Snippet(
+    r"""
+// The first row and column of this block's tile of C. Blocks start roughly in the order of their numbers. Going
+// down bands of BAND tiles makes those that run together cover a near-square patch, whose inputs stay in L2.
+template <int ROWS, int COLUMNS>
+__device__ int2 tile_corner(const Problem& p) {
+    constexpr int BAND = 8;
+    int tiles_a_band = BAND * ceil_div(p.N, COLUMNS);
+    int top = blockIdx.x / tiles_a_band * BAND;
+    int height = min(BAND, ceil_div(p.M, ROWS) - top);
+    int in_band = blockIdx.x % tiles_a_band;
+    return make_int2((top + in_band % height) * ROWS, in_band / height * COLUMNS);
+}
+
+// A tile may hang over the edge of a matrix. There it reads zeros, and writes nothing.
+__device__ float a_at(const T* a, const Problem& p, int m, int k) {
+    return m < p.M && k < p.K ? float(a[m * p.lda + k]) : 0.0f;
+}
+
+__device__ float b_at(const T* b, const Problem& p, int k, int n) {
+    return k < p.K && n < p.N ? float(b[TRANSPOSED ? n * p.ldb + k : k * p.ldb + n]) : 0.0f;
+}
+
+__device__ void store(OUT* c, const Problem& p, int m, int n, float value) {
+    if (m < p.M && n < p.N) {
+        c[i64(m) * p.N + n] = OUT(value);
+    }
+}
+""",
+    uses=[PROBLEM],
+)
+
 SHARED_TILES = Kernel(
     r"""
 constexpr int SIDE = WARP_SIZE;
 
-__device__ float element_or_zero(const T* matrix, i64 stride, int row, int rows, int column, int columns) {
-    return row < rows && column < columns ? float(matrix[row * stride + column]) : 0.0f;
-}
-
 extern "C" __global__ void __launch_bounds__(SIDE * SIDE)
 shared_tiles(const T* a, const T* b, const T* bias, OUT* c, Problem p) {
-    // The extra column serves only the transposing store, whose lanes go down a column of B.
-    __shared__ float A[SIDE][SIDE], B[SIDE][SIDE + 1];
+    __shared__ float A[SIDE][SIDE], B[SIDE][SIDE];
     auto [m, n] = tile_corner<SIDE, SIDE>(p);
     int y = warp_id();
     int x = lane_id();
     float sum = 0.0f;
     for (int k = 0; k < p.K; k += SIDE) {
-        A[y][x] = element_or_zero(a, p.lda, m + y, p.M, k + x, p.K);
-        if (TRANSPOSED) {
-            B[x][y] = element_or_zero(b, p.ldb, n + y, p.N, k + x, p.K);
-        } else {
-            B[y][x] = element_or_zero(b, p.ldb, k + y, p.K, n + x, p.N);
-        }
+        A[y][x] = a_at(a, p, m + y, k + x);
+        B[y][x] = b_at(b, p, k + y, n + x);
         __syncthreads();  // both squares are whole
         for (int i = 0; i < SIDE; i++) {
-            sum += A[y][i] * B[i][x];
+            sum += A[y][i] * B[i][x];  // a warp reads one word of A, a broadcast, and 32 neighbours of B
         }
         __syncthreads();  // all warps are done with them
     }
-    sum += bias_at(bias, p, n + x);
-    store<1>(c, p, m + y, n + x, &sum);
+    store(c, p, m + y, n + x, sum + bias_at(bias, p, n + x));
 }
 """,
-    uses=[PROBLEM],
+    uses=[TILES],
 )
+
+
+def count_tiles(g: Gemm, rows: int, columns: int) -> int:
+    M, N, _ = g.sizes
+    return ceil_div(M, rows) * ceil_div(N, columns)
 
 
 def shared_tiles(g: Gemm) -> Tensor:
     return launch(SHARED_TILES, g, count_tiles(g, 32, 32), 32 * 32)
 
 
-# ---- Rungs 3, 4 and 5: tiles in registers, warp tiles, prefetch ---------------------------------------------
-# Rung 3. Rung 2 still reads two numbers, now from shared memory, for each multiply-add. Give a thread TM x TN
-# sums: TM + TN numbers then feed TM * TN multiply-adds. Both slabs are stored with a row for each k, so that the
-# numbers a thread wants are neighbours, and come four to a load. A matrix whose rows run along K is therefore
-# transposed on its way in.
-#
-# Rung 4 (WARP_TILES). In rung 3 a thread's columns are all adjacent, so the lanes' loads lie TN words apart and
-# collide in the banks. Arrange the lanes 4 x 8, and deal the warp's tile out to them in squares of 4 x 4:
+# ---- Rung 3: tiles in registers -----------------------------------------------------------------------------
+# Rung 2 still reads two numbers, now from shared memory, for each multiply-add. Give a thread TM x TN sums: for
+# each k, TM numbers of A and TN of B then feed TM * TN multiply-adds.
+
+REGISTER_TILES = Kernel(
+    r"""
+constexpr int THREADS = SIDE / TM * (SIDE / TN);
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+register_tiles(const T* a, const T* b, const T* bias, OUT* c, Problem p) {
+    __shared__ float A[SIDE][BK], B[BK][SIDE];
+    auto [m, n] = tile_corner<SIDE, SIDE>(p);
+    int y = threadIdx.x / (SIDE / TN) * TM;
+    int x = threadIdx.x % (SIDE / TN) * TN;
+    float sums[TM][TN] = {};
+    for (int start = 0; start < p.K; start += BK) {
+        for (int first = 0; first < SIDE * BK; first += THREADS) {
+            int at = first + threadIdx.x;
+            A[at / BK][at % BK] = a_at(a, p, m + at / BK, start + at % BK);
+            B[at / SIDE][at % SIDE] = b_at(b, p, start + at / SIDE, n + at % SIDE);
+        }
+        __syncthreads();  // both slabs are whole
+        for (int k = 0; k < BK; k++) {
+            for (int i = 0; i < TM; i++) {
+                for (int j = 0; j < TN; j++) {
+                    sums[i][j] += A[y + i][k] * B[k][x + j];  // unrolled, this loads each number once
+                }
+            }
+        }
+        __syncthreads();  // all warps are done with them
+    }
+    for (int i = 0; i < TM; i++) {
+        for (int j = 0; j < TN; j++) {
+            store(c, p, m + y + i, n + x + j, sums[i][j] + bias_at(bias, p, n + x + j));
+        }
+    }
+}
+""",
+    uses=[TILES],
+)
+
+
+def register_tiles(g: Gemm) -> Tensor:
+    side, BK, TM, TN = 64, 16, 4, 4
+    threads = side // TM * (side // TN)
+    return launch(REGISTER_TILES, g, count_tiles(g, side, side), threads, SIDE=side, BK=BK, TM=TM, TN=TN)
+
+
+# ---- Rungs 4 and 5: warp tiles, prefetch --------------------------------------------------------------------
+# Rung 4. Every load of rung 3 takes a turn that a multiply-add could have had. So load 16 bytes at a time, and
+# keep more sums. Both slabs get a row for each k, which makes the numbers that a thread wants neighbours; a matrix
+# whose rows run along K is transposed on its way in. With more than 4 adjacent columns each, the lanes' loads
+# would collide in the banks. So arrange the lanes 4 x 8, and deal the warp's tile out to them in squares of 4 x 4:
 #
 #      columns   0   4   8  ..  28 | 32  36  ..         One load of the warp now covers 32 adjacent words of B,
 #      row  0   L0  L1  L2  ..  L7 | L0  L1  ..         or 16 of A, and lanes that want the same words get them
-#      row  4   L8  L9  ..     L15 | L8  L9  ..         in one broadcast. Loads from global memory grow to 16
-#       ..                         |                    bytes too, where the rows are aligned.
+#      row  4   L8  L9  ..     L15 | L8  L9  ..         in one broadcast.
+#       ..                         |
 #      row 16   L0  L1  L2  ..  L7 | L0  L1  ..
 #
 # Rung 5 (PREFETCH). So many registers a thread leave too few warps to hide a trip to global memory. Ask for the
 # next slab before multiplying this one, and let it wait in registers. This rung takes every input.
 
-REGISTER_TILES = Kernel(
+RUNS = Snippet(
+    r"""
+// Neighbours that move in one instruction.
+template <class Element, int COUNT>
+struct alignas(COUNT * sizeof(Element)) Run {
+    Element at[COUNT];
+};
+
+// Stores STORE_WIDTH neighbours in a row of C: one element, or an aligned 16-byte vector.
+__device__ void store_run(OUT* c, const Problem& p, int m, int n, const float* values) {
+    if (STORE_WIDTH == 1) {
+        store(c, p, m, n, values[0]);
+    } else if (m < p.M && n < p.N) {
+        Vec<OUT>::pack(values).store(c + i64(m) * p.N + n);
+    }
+}
+""",
+    uses=[TILES],
+)
+
+WARP_TILES = Kernel(
     r"""
 constexpr int THREADS = BM / TM * (BN / TN);
 constexpr int WM = 4 * TM;
@@ -244,8 +285,8 @@ struct Courier {
 
     const T* matrix;
     i64 stride;
-    int first, size;  // along the side: where the tile starts, and where the matrix ends
-    int row = threadIdx.x / THREADS_A_ROW;
+    int first, size;                        // along the side: where the tile starts, and where the matrix ends
+    int row = threadIdx.x / THREADS_A_ROW;  // this thread's first in the slab, as it is stored
     int column = threadIdx.x % THREADS_A_ROW * WIDTH;
     const T* from = matrix + (ROWS_ALONG_K ? (first + row) * stride + column : row * stride + first + column);
     Run<T, WIDTH> held[ROWS / ROWS_AT_ONCE];
@@ -265,7 +306,8 @@ struct Courier {
         for (int i = 0; i < ROWS / ROWS_AT_ONCE; i++) {
             int r = row + i * ROWS_AT_ONCE;
             for (int j = 0; j < WIDTH; j++) {
-                (ROWS_ALONG_K ? slab[column + j][r] : slab[r][column + j]) = held[i].at[j];
+                float& place = ROWS_ALONG_K ? slab[column + j][r] : slab[r][column + j];
+                place = held[i].at[j];
             }
         }
     }
@@ -273,13 +315,11 @@ struct Courier {
 
 // The row and the column, within the block's tile, of this thread's sums[i][j].
 __device__ int row_of(int i) {
-    int in_warp_tile = warp_id() / (BN / WN) * WM + lane_id() / 8 * 4 + i / 4 * 16 + i % 4;
-    return WARP_TILES ? in_warp_tile : threadIdx.x / (BN / TN) * TM + i;
+    return warp_id() / (BN / WN) * WM + lane_id() / 8 * 4 + i / 4 * 16 + i % 4;
 }
 
 __device__ int column_of(int j) {
-    int in_warp_tile = warp_id() % (BN / WN) * WN + lane_id() % 8 * 4 + j / 4 * 32 + j % 4;
-    return WARP_TILES ? in_warp_tile : threadIdx.x % (BN / TN) * TN + j;
+    return warp_id() % (BN / WN) * WN + lane_id() % 8 * 4 + j / 4 * 32 + j % 4;
 }
 
 // What a thread needs of the slabs for one k.
@@ -306,7 +346,7 @@ struct Operands {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-register_tiles(const T* a, const T* b, const T* bias, OUT* c, Problem p) {
+warp_tiles(const T* a, const T* b, const T* bias, OUT* c, Problem p) {
     // Two slabs of each: one is filled while the other is read, so a slab costs one barrier and not two.
     __shared__ __align__(16) float A[2][BK][BM + PAD], B[2][BK][BN + PAD];
     auto [m, n] = tile_corner<BM, BN>(p);
@@ -334,18 +374,19 @@ register_tiles(const T* a, const T* b, const T* bias, OUT* c, Problem p) {
     advance(0, p.K);
 
     float sums[TM][TN] = {};
-    Operands operands[2];  // those of k + 1 are loaded while those of k are multiplied
-    operands[0].load(A[0][0], B[0][0]);
+    Operands now, next;  // those of k + 1 are loaded while those of k are multiplied
+    now.load(A[0][0], B[0][0]);
     int slab = 0;
     for (int k_left = p.K; k_left > 0; k_left -= BK) {
 #pragma unroll
         for (int k = 0; k < BK; k++) {
-            if (k == BK - 1) {
+            if (k == BK - 1) {  // k + 1 lies in the next slabs
                 slab ^= 1;
                 advance(slab, k_left - BK);
             }
-            operands[(k + 1) % 2].load(A[slab][(k + 1) % BK], B[slab][(k + 1) % BK]);
-            operands[k % 2].multiply_into(sums);
+            next.load(A[slab][(k + 1) % BK], B[slab][(k + 1) % BK]);
+            now.multiply_into(sums);
+            now = next;
         }
     }
 
@@ -359,12 +400,12 @@ register_tiles(const T* a, const T* b, const T* bias, OUT* c, Problem p) {
 #pragma unroll
     for (int i = 0; i < TM; i++) {
         for (int j = 0; j < TN; j += STORE_WIDTH) {
-            store<STORE_WIDTH>(c, p, m + row_of(i), n + column_of(j), &sums[i][j]);
+            store_run(c, p, m + row_of(i), n + column_of(j), &sums[i][j]);
         }
     }
 }
 """,
-    uses=[PROBLEM],
+    uses=[RUNS],
 )
 
 # BM, BN, BK, TM, TN, largest first. A small tile has less arithmetic to hide a load behind, so its slab is deeper.
@@ -387,12 +428,13 @@ def store_width(g: Gemm) -> int:
     return 1 if g.sizes[1] % per_vector else per_vector
 
 
-def register_tiles(g: Gemm, warp_tiles: bool = True, prefetch: bool = True) -> Tensor:
+def warp_tiles(g: Gemm, prefetch: bool = True) -> Tensor:
     BM, BN, BK, TM, TN = choose_tile(g, FP32_TILES)
-    vectors = warp_tiles and g.a.dtype == torch.float32
-    defines = {"BM": BM, "BN": BN, "BK": BK, "TM": TM, "TN": TN, "WARP_TILES": warp_tiles, "PREFETCH": prefetch}
-    defines |= {"WIDTH": 4 if vectors and g.aligned else 1, "STORE_WIDTH": store_width(g) if vectors else 1}
-    return launch(REGISTER_TILES, g, count_tiles(g, BM, BN), BM // TM * (BN // TN), **defines)
+    is_fp32 = g.a.dtype == torch.float32
+    sizes = {"BM": BM, "BN": BN, "BK": BK, "TM": TM, "TN": TN}
+    widths = {"WIDTH": 4 if is_fp32 and g.aligned else 1, "STORE_WIDTH": store_width(g) if is_fp32 else 1}
+    threads = BM // TM * (BN // TN)
+    return launch(WARP_TILES, g, count_tiles(g, BM, BN), threads, PREFETCH=prefetch, **sizes, **widths)
 
 
 # ---- Rungs 6, 7 and 8: tensor cores, swizzled, pipelined ----------------------------------------------------
@@ -459,7 +501,8 @@ struct Slab {
     __device__ void copy(const T* from, i64 stride, int rows, int columns, int step) const {
         int rows_left = own_column() < columns ? rows - own_row() : 0;
         for (int i = 0; i < COPIES; i++) {
-            if (step == (PIPELINED ? i * STEPS / COPIES : STEPS - 1)) {
+            int due = PIPELINED ? i * STEPS / COPIES : STEPS - 1;
+            if (step == due) {
                 cp_async(own_chunk(i), from, i * ROWS_AT_ONCE < rows_left);
             }
             from += ROWS_AT_ONCE * stride;
@@ -513,6 +556,7 @@ __device__ void multiply_tile(Sums& sums, u8* ring, const T* a, const T* b, cons
                               Landed landed) {
     a += (m + SlabA::own_row()) * p.lda + SlabA::own_column();
     b += (TRANSPOSED ? n * p.ldb : n) + SlabB::own_row() * p.ldb + SlabB::own_column();
+    // Starts the copies of the slabs at k that are due at `step`. The last step makes them all one group.
     auto copy = [&](int stage, int k, int step) {
         SlabA A{ring + stage * STAGE_BYTES};
         SlabB B{ring + stage * STAGE_BYTES + A_BYTES};
@@ -525,7 +569,7 @@ __device__ void multiply_tile(Sums& sums, u8* ring, const T* a, const T* b, cons
         }
     };
     auto await = [&](int stage, int k) {
-        cp_async_wait<STAGES - 2>();
+        cp_async_wait<STAGES - 2>();  // of the STAGES - 1 slabs that are under way, the oldest
         landed(SlabA{ring + stage * STAGE_BYTES}, k);
         __syncthreads();  // this stage is whole, and all warps have read the last of the one before
     };
@@ -536,21 +580,22 @@ __device__ void multiply_tile(Sums& sums, u8* ring, const T* a, const T* b, cons
         }
     }
     await(0, 0);
-    Fragments fragments[2];  // those of the next step are loaded while these are multiplied
-    fragments[0].load(ring, 0);
+    Fragments now, next;  // as in rung 4
+    now.load(ring, 0);
     int reading = 0;
     int filling = STAGES - 1;
     for (int k = 0; k < p.K; k += BK) {
 #pragma unroll
         for (int step = 0; step < STEPS; step++) {
             copy(filling, k + (STAGES - 1) * BK, step);
-            if (step == STEPS - 1) {
+            if (step == STEPS - 1) {  // the next step lies in the next stage
                 filling = reading;
                 reading = reading == STAGES - 1 ? 0 : reading + 1;
                 await(reading, k + BK);
             }
-            fragments[(step + 1) % 2].load(ring + reading * STAGE_BYTES, (step + 1) % STEPS);
-            fragments[step % 2].multiply_into(sums);
+            next.load(ring + reading * STAGE_BYTES, (step + 1) % STEPS);
+            now.multiply_into(sums);
+            now = next;
         }
     }
     cp_async_wait<0>();
@@ -580,13 +625,13 @@ __device__ void store_tile(const Sums& sums, u8* ring, const T* bias, OUT* c, co
             int row = (first + lane_id() * STORE_WIDTH) / WN;
             int column = (first + lane_id() * STORE_WIDTH) % WN;
             auto run = *reinterpret_cast<Run<float, STORE_WIDTH>*>(staged + row * PITCH + column);
-            store<STORE_WIDTH>(c, p, m + warp_row() + 16 * i + row, n + warp_column() + column, run.at);
+            store_run(c, p, m + warp_row() + 16 * i + row, n + warp_column() + column, run.at);
         }
         __syncwarp();  // all lanes have read them
     }
 }
 """,
-    uses=[PROBLEM],
+    uses=[RUNS],
 )
 
 TENSOR_CORES = Kernel(
@@ -677,11 +722,11 @@ __device__ void store_total(float (&shares)[WARPS][BM][BN], float bias, OUT* c, 
         for (int warp = 0; warp < WARPS; warp++) {
             total += shares[warp][at / BN][at % BN];
         }
-        store<1>(c, p, m + at / BN, n + at % BN, &total);
+        store(c, p, m + at / BN, n + at % BN, total);
     }
 }
 """,
-    uses=[PROBLEM],
+    uses=[TILES],
 )
 
 GEMV = Kernel(
@@ -697,8 +742,11 @@ __device__ void multiply_add(float (&sums)[SUMS], const Vec<T> (&A)[ROWS], Vec<T
     mma<T>(sums, {A[0].word[2], A[1].word[2], A[0].word[3], A[1].word[3]}, B.word[2], B.word[3]);
 #else
 #pragma unroll
-    for (int x = 0; x < BM * CHUNK; x++) {
-        sums[x % BM] += A[x % BM][x / BM] * B[x / BM];
+    for (int k = 0; k < CHUNK; k++) {
+#pragma unroll
+        for (int i = 0; i < BM; i++) {
+            sums[i] += A[i][k] * B[k];
+        }
     }
 #endif
 }
@@ -709,7 +757,7 @@ gemv(const T* __restrict__ a, const T* __restrict__ b, const T* bias, OUT* c, Pr
     __shared__ float shares[WARPS][BM][BN];
     auto [m, n] = tile_corner<BM, BN>(p);
     float own_bias = bias_at(bias, p, n + threadIdx.x % BN);
-    int row = lane_id() / 4;
+    int row = lane_id() / 4;  // this lane's, in each 8 rows of B and, for the mma, of A
     float sums[BN / 8][SUMS] = {};
     for (int first = warp_id() * DEPTH * SWEEP; first < p.K; first += WARPS * DEPTH * SWEEP) {
         Vec<T> A[DEPTH][ROWS], B[DEPTH][BN / 8];
@@ -732,9 +780,12 @@ gemv(const T* __restrict__ a, const T* __restrict__ b, const T* bias, OUT* c, Pr
     }
     for (int j = 0; j < BN / 8; j++) {
         for (int x = 0; x < SUMS; x++) {
-            if (BY_MMA) {  // the mma has already added up the four lanes of a row
+            if (BY_MMA) {  // the mma has already added up the four lanes, and left a 16 x 8 fragment
                 shares[warp_id()][row + x / 2 * 8][8 * j + lane_id() % 4 * 2 + x % 2] = sums[j][x];
-            } else if (float share = warp_sum<4>(sums[j][x]); lane_id() % 4 == 0) {
+                continue;
+            }
+            float share = warp_sum<4>(sums[j][x]);
+            if (lane_id() % 4 == 0) {
                 shares[warp_id()][x][8 * j + row] = share;
             }
         }
@@ -756,7 +807,8 @@ def gemv(g: Gemm, by_mma: bool = True) -> Tensor:
     if reason := why_not_gemv(g) or (by_mma and why_not_tensor_cores(g)):
         raise Unsupported(reason)
     M, warps = g.sizes[0], 8
-    BM, BN = (FEW, 16) if by_mma else (1 if M == 1 else 4 if M <= 4 else 8, 8)
+    rows = next((count for count in (1, 4) if count >= M), 8)  # without mma, every row of a tile costs time
+    BM, BN = (FEW, 16) if by_mma else (rows, 8)
     return launch(GEMV, g, count_tiles(g, BM, BN), 32 * warps, BM=BM, BN=BN, WARPS=warps, BY_MMA=by_mma)
 
 
@@ -765,43 +817,18 @@ def gemv(g: Gemm, by_mma: bool = True) -> Tensor:
 
 def best_rung(g: Gemm) -> Callable[[Gemm], Tensor]:
     """Rungs 9 and 10 also take products with more rows, if even small tiles would leave most SMs idle."""
-    M, has_mma = g.sizes[0], not why_not_tensor_cores(g)
-    if not why_not_gemv(g):
-        tiles_an_sm = count_tiles(g, 32, 64) / card_of(g.a.device).sm_count
-        if has_mma and M > 1 and (M <= FEW or tiles_an_sm < 0.25):
-            return gemv
-        if M == 1 or (not has_mma and (M <= FEW // 2 or tiles_an_sm < 0.5)):
-            return partial(gemv, by_mma=False)
-    return tensor_cores if has_mma else register_tiles
+    M, can_stream = g.sizes[0], not why_not_gemv(g)
+    busy_share = count_tiles(g, 32, 64) / card_of(g.a.device).sm_count  # of the SMs
+    if can_stream and M == 1:
+        return partial(gemv, by_mma=False)
+    if why_not_tensor_cores(g):
+        return partial(gemv, by_mma=False) if can_stream and (M <= FEW // 2 or busy_share < 1 / 2) else warp_tiles
+    return gemv if can_stream and (M <= FEW or busy_share < 1 / 4) else tensor_cores
 
 
-def arrange(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Gemm:
-    """Takes any views a [..., K] and b [K, N], and finds the layout in which b is stored."""
-    transposed = b.stride(0) == 1 or b.stride(1) != 1
-    bias = None if bias is None else dense(bias)
-    return Gemm(as_rows(a), dense_rows(b.T if transposed else b), transposed, bias, out_dtype)
-
-
-def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    check_floats(x=x, weight=weight)
-    check_shapes(x=(x, "... K"), weight=(weight, "N K"))
-    if bias is not None:
-        check_floats(x=x, bias=bias)
-        check_shapes(weight=(weight, "N K"), bias=(bias, "N"))
-
-
-def checked_matmul(a: Tensor, b: Tensor) -> Gemm:
-    check_floats(a=a, b=b)
-    check_shapes(a=(a, "M K"), b=(b, "K N"))
-    return arrange(a, b, None, a.dtype)
-
-
-def checked_linear(x: Tensor, weight: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None = None) -> Gemm:
-    """With out_dtype=torch.float32, the sums of 16-bit inputs come back unrounded."""
-    check_linear(x, weight, bias)
-    if out_dtype not in (None, x.dtype, torch.float32):
-        raise TypeError(f"out_dtype must be x's {x.dtype} or torch.float32, not {out_dtype!r}")
-    return arrange(x, weight.T, bias, out_dtype or x.dtype)
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    g = checked_matmul(a, b)
+    return best_rung(g)(g)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, out_dtype: torch.dtype | None = None) -> Tensor:
@@ -812,36 +839,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, out_dtype: tor
 # ---- Peers, cases, and the run ------------------------------------------------------------------------------
 
 
-def inputs(
-    dtype: torch.dtype, device: torch.device, M: int, N: int, K: int, transposed: bool = False, bias: bool = False
-) -> tuple[Gemm]:
-    a = torch.randn(M, K, dtype=dtype, device=device)
-    b = torch.empty((N, K) if transposed else (K, N), dtype=dtype, device=device).normal_(std=max(K, 1) ** -0.5)
-    return (Gemm(a, b, bool(transposed), torch.randn(N, dtype=dtype, device=device) if bias else None, dtype),)
-
-
-def flops(g: Gemm) -> Work:
-    return Work(2 * math.prod(g.sizes), "TFLOP/s")
-
-
-def traffic(g: Gemm) -> Work:
-    return Work(g.a.nbytes + g.b.nbytes + math.prod(g.sizes[:2]) * g.out_dtype.itemsize, "GB/s", flops(g).amount)
-
-
-def cublas(g: Gemm) -> Callable[[], Tensor]:
-    torch.set_float32_matmul_precision("highest")  # no TF32
-    return partial(torch.nn.functional.linear, g.a, g.b if g.transposed else g.b.T, g.bias)
-
-
-def cubes(dtype: torch.dtype, *sides: int, transposed: bool = False) -> list[Case]:
-    return [Case(dtype, M=side, N=side, K=side, transposed=transposed) for side in sides]
-
-
-def layers(*sizes: tuple[int, int, int]) -> list[Case]:
-    return [Case(torch.float16, M=M, N=N, K=K, transposed=True) for M, N, K in sizes]
-
-
-ladder = partial(Ladder, inputs=inputs, verifier=close_to(reference), peers=[Peer("cuBLAS", cublas)])
+ladder = partial(Ladder, inputs=random_gemm, verifier=close_to(reference), peers=[Peer("cuBLAS", cublas)])
 
 FP32 = ladder(
     name="fp32",
@@ -849,9 +847,9 @@ FP32 = ladder(
     rungs=[
         Rung("naive", "a thread an element", naive),
         Rung("shared", "tiles in shared memory", shared_tiles),
-        Rung("registers", "many sums a thread", partial(register_tiles, warp_tiles=False, prefetch=False)),
-        Rung("warps", "warp tiles, 16-byte loads", partial(register_tiles, prefetch=False)),
-        Rung("prefetch", "load while multiplying", register_tiles),
+        Rung("registers", "many sums a thread", register_tiles),
+        Rung("warps", "warp tiles, 16-byte loads", partial(warp_tiles, prefetch=False)),
+        Rung("prefetch", "load while multiplying", warp_tiles),
     ],
     checks=[
         Case(torch.float32, M=35, N=79, K=19, bias=True),
@@ -890,9 +888,9 @@ SKINNY = ladder(
         Case(torch.bfloat16, M=11, N=19, K=40, transposed=True),
         Case(torch.float32, M=3, N=9, K=132, transposed=True, bias=True),
     ],
-    counted=layers((8, 128, 1024)),
-    timed=layers((1, 4096, 4096), (16, 4096, 4096)),
-    full=layers((1, 3072, 768), (1, 50257, 768), (1, 14336, 4096), (4, 14336, 4096), (16, 14336, 4096)),
+    counted=layers(torch.float16, (8, 128, 1024)),
+    timed=layers(torch.float16, (1, 4096, 4096), (16, 4096, 4096)),
+    full=layers(torch.float16, (1, 3072, 768), (1, 50257, 768), *((M, 14336, 4096) for M in (1, 4, 16))),
 )
 RECIPE = Recipe([FP32, HALF, SKINNY])
 

@@ -22,7 +22,8 @@ Paper     [1] Milakov, Gimelshein 2018, Online normalizer calculation for softma
               x        x          global memory    shared memory   registers   global memory
               m, d     m, d       registers        registers       registers   registers, then global memory
 
-          We depart from it in letting m be -inf for a while, as it is in a masked row.
+          We depart from it in letting m be -inf for a while, as it is in a masked row. Flash attention
+          (recipe 01) is built on the same pair, and calls d by the name l.
 Limits    The last dimension only, and no backward pass. A row that holds NaN or +inf, or only -inf, gives NaN, as
           in torch. What does not fit in one block's shared memory is read twice; on an H100, production kernels
           spread such a row over the shared memory of a cluster of blocks.
@@ -69,6 +70,8 @@ def reference(x: Tensor) -> Tensor:
 #      left = 4    0+4    1+5    2+6    3+7                       At each level the upper half is added to the
 #      left = 2    0+2    1+3                                     lower half. The tree lies in shared memory,
 #      left = 1    0+1                                            which all threads of a block can see.
+#
+# docs/primer.md explains blocks, warps, shared memory and barriers.
 
 TREE = Snippet(r"""
 // Combines one value from each thread of the block, and gives the result to all of them.
@@ -216,6 +219,7 @@ extern "C" __global__ void online(const T* x, T* y, int width) {
 #
 #      boundaries   |       |       |       |       |       |
 #      row               e e [ v 0 ] [ v 1 ] [ v 2 ] e e e          y has the same layout, so the same edges
+#      thread            0 1                         2 3 4
 
 ROW = Snippet(
     r"""
@@ -379,7 +383,7 @@ def in_shared(x: Tensor) -> Tensor:
 # ---- Rung 5: the row in registers ---------------------------------------------------------------------------
 # Rung 4 takes exp of every element twice, and gives even a short row a block. A row of moderate width fits in the
 # registers. All its loads then start at once, and as passes over registers cost no traffic, rung 2's three are the
-# best: exp is taken once and kept. A short row gets LANES threads of a warp, and needs no shared memory or barrier.
+# best: exp is taken once and kept. A short row gets LANES threads of one warp, and so needs no barrier at all.
 
 IN_REGISTERS = Kernel(
     r"""
@@ -534,7 +538,7 @@ def softmax(x: Tensor) -> Tensor:
     return (in_shared(rows) if fills_half_the_gpu else split(rows)).view(x.shape)
 
 
-# ---- Where rung 1 breaks ------------------------------------------------------------------------------------
+# ---- Study: where rung 1 breaks -----------------------------------------------------------------------------
 
 
 def overflow(session: Session) -> Iterator[Finding]:

@@ -19,40 +19,35 @@ Paper     [1] Jacob et al. 2018, Quantization and Training of Neural Networks fo
                                                                          https://arxiv.org/abs/2208.07339
 
               symbol   variable   rungs 1 to 4     rung 5
-              q        values     global memory, and from rung 2 tiles of it in shared memory
+              q        values     global memory, and from rung 2 slabs of it in shared memory
               S, Z     S, Z       global memory    S in global memory; no Z
               P        P          global memory    registers, as mma fragments
 
+          There are two ladders: quantising (three rungs), and the linear layer (the five of this table).
           [1] uses unsigned bytes and rounds y to 8 bits again; ours are signed, and y is floating point. [2] also
           multiplies the columns that hold outliers in fp16. We do not, and the studies show what that costs.
 Limits    The fused rung takes no zero points. K is padded to a multiple of 16 by a copy. Past K = 131071 an int32
           could overflow, and only the slow rung 1 goes on. A row that holds NaN or infinity gets a scale that is
           not finite, and so do its outputs. Production kernels round x inside the kernel that makes it, and move
-          outliers into the weights beforehand (SmoothQuant). On an H100, wgmma is faster than this portable mma.
-Try       1. In `dequantize`, delete the term K Zx Zw and run with --check: the case with zero points fails.
+          outliers into the weights beforehand (SmoothQuant). On an H100, recipe 12's wgmma is faster.
+Try       1. In `dequantize`, delete `K * Zx * Zw`, and run with --check: the case with zero points fails.
           2. In `place_of`, return `row` unchanged and run with --check: the sums land in the wrong columns.
-          3. In `outliers`, plant the large value in a whole column, x[:, 0], as real models do: a scale for each
-             row no longer helps.
+          3. In `outliers`, plant the large value in a whole column, x[:, 0], as real models do. In the study's
+             table, a scale for each row no longer helps.
 """
 
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Session, Study, Unsupported, Work, main
+from kernel_cookbook.bench.peers import eager_and_compiled
 from kernel_cookbook.bench.results import Finding
 from kernel_cookbook.bench.verify import BOUNDS, Judge, Mismatch, Verdict, compare
 from kernel_cookbook.cards import Card, card_of
-from kernel_cookbook.inputs import (
-    FLOAT_DTYPES,
-    ceil_div,
-    check_floats,
-    check_shapes,
-    check_tensors,
-    dense,
-    rows_aligned,
-)
+from kernel_cookbook.eight_bit import Linear, Quantized, checked_linear
+from kernel_cookbook.inputs import as_matrix, ceil_div, check_floats, check_shapes, padded_rows, rows_aligned
 from kernel_cookbook.kernel import Kernel, Snippet
 from kernel_cookbook.memory import empty
 from kernel_cookbook.models import accuracy, gpt2
@@ -65,25 +60,9 @@ from torch import Tensor
 MAX_INT32_K = (2**31 - 1) // 128**2  # the most products that an int32 is sure to hold
 SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 
-
-class Quantized(NamedTuple):
-    """A matrix whose row i stands for scales[i] * (values[i] - zero)."""
-
-    values: Tensor  # int8 [rows, K]
-    scales: Tensor  # fp32 [rows]
-    zero: Tensor | None = None  # int32 [1]; None is 0
-
-
-class Linear(NamedTuple):
-    """The arguments of every GEMM rung. A dtype of int32 asks for the bare product P."""
-
-    x: Quantized
-    w: Quantized
-    bias: Tensor | None
-    dtype: torch.dtype
-
-
 # ---- Reference: the formulas in float64, which holds every integer product exactly --------------------------
+# A `Quantized` matrix is (values, scales, zero): q, an S for each row, and Z or None. The GEMM rungs take a
+# `Linear`: x and w of that kind, a bias, and y's dtype. A dtype of int32 asks for the bare product P.
 
 
 def restored(q: Quantized) -> Tensor:
@@ -250,8 +229,11 @@ extern "C" __global__ void __launch_bounds__(1024) round_held_rows(const T* x, i
     }
     int largest = 0;
 #pragma unroll
-    for (int i = 0; i < VECTORS * SIZE; i++) {
-        largest = max(largest, magnitude_bits(held[i / SIZE][i % SIZE]));
+    for (int v = 0; v < VECTORS; v++) {
+#pragma unroll
+        for (int i = 0; i < SIZE; i++) {
+            largest = max(largest, magnitude_bits(held[v][i]));
+        }
     }
     float S = symmetric_scale(largest);
     float inverse = 1.0f / S;
@@ -301,7 +283,7 @@ DEQUANTIZE = Kernel(r"""
 // A block for each row. The four terms can be far larger than their total, so they are added as integers.
 extern "C" __global__ void dequantize(const SUM* P, const float* Sx, const float* Sw, const int* x_zero,
                                       const int* w_zero, const SUM* x_sums, const SUM* w_sums, const BIAS* bias,
-                                      T* y, int N, int K) {
+                                      OUT* y, int N, int K) {
     i64 m = blockIdx.x;
     i64 Zx = x_zero ? *x_zero : 0;
     i64 Zw = w_zero ? *w_zero : 0;
@@ -309,7 +291,7 @@ extern "C" __global__ void dequantize(const SUM* P, const float* Sx, const float
 #pragma unroll 4
     for (int n = threadIdx.x; n < N; n += blockDim.x) {
         i64 sum = P[m * N + n] + of_row - (x_zero ? Zx * w_sums[n] : 0);
-        y[m * N + n] = T(Sx[m] * Sw[n] * float(sum) + (bias ? float(bias[n]) : 0.0f));
+        y[m * N + n] = OUT(Sx[m] * Sw[n] * float(sum) + (bias ? float(bias[n]) : 0.0f));
     }
 }
 """)
@@ -317,15 +299,15 @@ extern "C" __global__ void dequantize(const SUM* P, const float* Sx, const float
 
 def unfused(gemm: Callable[[Tensor, Tensor], Tensor], a: Linear) -> Tensor:
     """Rungs 1 to 4: `gemm` multiplies the integers, and then P is dequantised."""
-    (x, Sx, Zx), (w, Sw, Zw), bias, T = a
+    (x, Sx, Zx), (w, Sw, Zw), bias, dtype = a
     P = gemm(x, w)
-    if not T.is_floating_point:
+    if not dtype.is_floating_point:
         return P
     x_sums = None if Zw is None else gemm(x, x.new_ones(1, x.shape[1]))  # a row's sum is its product with ones
     w_sums = None if Zx is None else gemm(w, w.new_ones(1, w.shape[1]))
-    y = empty(P.shape, T, P.device)
+    y = empty(P.shape, dtype, P.device)
     arguments = (P, Sx, Sw, Zx, Zw, x_sums, w_sums, bias, y, *w.shape)
-    DEQUANTIZE(len(x), 256, arguments, SUM=P.dtype, BIAS=T if bias is None else bias.dtype, T=T)
+    DEQUANTIZE(len(x), 256, arguments, SUM=P.dtype, BIAS=dtype if bias is None else bias.dtype, OUT=dtype)
     return y
 
 
@@ -360,55 +342,57 @@ def naive(x: Tensor, w: Tensor, most_products: float = math.inf) -> Tensor:
 
 # ---- Rung 2: dp4a -------------------------------------------------------------------------------------------
 # Both matrices run along k, so a 32-bit word holds four neighbouring terms of a sum. dp4a, an ordinary integer
-# instruction, multiplies two such words and adds up. The rest is recipe 04's GEMM with words for elements: tiles
+# instruction, multiplies two such words and adds up. The rest is recipe 04's rung 3 with words for elements: slabs
 # in shared memory, and 8 x 8 sums in a thread's registers.
 #
 #      x word  [ a0 a1 a2 a3 ]
 #      w word  [ b0 b1 b2 b3 ]        sum += a0 b0 + a1 b1 + a2 b2 + a3 b3
 
 DP4A = Kernel(r"""
-constexpr int WORDS = 16;          // along k, in a tile
+constexpr int WORDS = 16;          // along k, in a slab
 constexpr int EACH = TILE / SIDE;  // a thread has this many rows and columns, SIDE apart
 
 // The odd pitch puts the same word of neighbouring rows in different banks.
-__device__ void load_tile(u32 (&tile)[TILE][WORDS + 1], const i8* from, int rows, int k, int K) {
+__device__ void load_slab(u32 (&slab)[TILE][WORDS + 1], const i8* from, int rows, int k, int K) {
     for (int at = threadIdx.x; at < TILE * WORDS; at += SIDE * SIDE) {
         int row = at / WORDS;
         int byte = k + at % WORDS * 4;
         bool valid = row < rows && byte < K;
-        tile[row][at % WORDS] = valid ? *reinterpret_cast<const u32*>(from + i64(row) * K + byte) : 0;
+        slab[row][at % WORDS] = valid ? *reinterpret_cast<const u32*>(from + i64(row) * K + byte) : 0;
     }
 }
 
 extern "C" __global__ void __launch_bounds__(SIDE * SIDE)
 gemm_dp4a(const i8* x, const i8* w, int* P, int M, int N, int K) {
-    __shared__ u32 x_tile[TILE][WORDS + 1], w_tile[TILE][WORDS + 1];
+    __shared__ u32 x_slab[TILE][WORDS + 1], w_slab[TILE][WORDS + 1];
     int m = blockIdx.x / ceil_div(N, TILE) * TILE;
     int n = blockIdx.x % ceil_div(N, TILE) * TILE;
     int row = threadIdx.x / SIDE;
     int column = threadIdx.x % SIDE;
     int sums[EACH][EACH] = {};
     for (int k = 0; k < K; k += 4 * WORDS) {
-        load_tile(x_tile, x + i64(m) * K, M - m, k, K);
-        load_tile(w_tile, w + i64(n) * K, N - n, k, K);
-        __syncthreads();  // the tiles are whole
+        load_slab(x_slab, x + i64(m) * K, M - m, k, K);
+        load_slab(w_slab, w + i64(n) * K, N - n, k, K);
+        __syncthreads();  // the slabs are whole
 #pragma unroll 2
         for (int word = 0; word < WORDS; word++) {
 #pragma unroll
-            for (int at = 0; at < EACH * EACH; at++) {
-                int i = at / EACH;
-                int j = at % EACH;
-                sums[i][j] = dp4a(x_tile[row + i * SIDE][word], w_tile[column + j * SIDE][word], sums[i][j]);
+            for (int i = 0; i < EACH; i++) {
+                for (int j = 0; j < EACH; j++) {
+                    sums[i][j] = dp4a(x_slab[row + i * SIDE][word], w_slab[column + j * SIDE][word], sums[i][j]);
+                }
             }
         }
-        __syncthreads();  // all threads are done with the tiles
+        __syncthreads();  // all threads are done with the slabs
     }
 #pragma unroll
-    for (int at = 0; at < EACH * EACH; at++) {
-        int i = m + row + at / EACH * SIDE;
-        int j = n + column + at % EACH * SIDE;
-        if (i < M && j < N) {
-            P[i64(i) * N + j] = sums[at / EACH][at % EACH];
+    for (int i = 0; i < EACH; i++) {
+        for (int j = 0; j < EACH; j++) {
+            int down = m + row + i * SIDE;
+            int across = n + column + j * SIDE;
+            if (down < M && across < N) {
+                P[i64(down) * N + across] = sums[i][j];
+            }
         }
     }
 }
@@ -417,10 +401,9 @@ gemm_dp4a(const i8* x, const i8* w, int* P, int M, int N, int K) {
 
 def padded(values: Tensor) -> Tensor:
     """In rows of whole 16-byte vectors, as the tiled rungs need. Zeros add nothing to P."""
-    K = values.shape[1]
-    if K > MAX_INT32_K:
+    if values.shape[1] > MAX_INT32_K:
         raise Unsupported(f"past K = {MAX_INT32_K} an int32 sum could overflow")
-    return torch.nn.functional.pad(values, (0, -K % 16)) if K % 16 else values
+    return padded_rows(values, 16)
 
 
 def gemm_dp4a(x: Tensor, w: Tensor) -> Tensor:
@@ -436,24 +419,29 @@ def gemm_dp4a(x: Tensor, w: Tensor) -> Tensor:
 # (common/cuda/tensor_core.cuh draws them), so ldmatrix and the XOR swizzle of recipe 04 serve unchanged. But
 # ldmatrix cannot transpose bytes: that is why W is [N, K].
 #
-# Rung 4 (STAGES > 1). Shared memory holds a ring of tiles. Once all warps have read one, a copy starts into its
-# place, and has until the ring comes round to arrive.
+# Rung 4 (STAGES > 1). Rung 3 idles while a slab arrives. Keep a ring of them: once all warps have read a stage, a
+# copy starts into it, and has until the ring comes round to arrive. Fragments are loaded a step ahead, so the
+# barrier comes BEFORE a slab's last step, whose operands are in registers by then:
+#
+#      load       step 1   step 2   step 3   |  the next slab's step 0      | is a wait and a barrier
+#      multiply   step 0   step 1   step 2   |  step 3
+#      copy                                  |  into the stage just read
 #
 # Rung 5 (FUSED). Rung 4 stores P only to read it back. Scale each sum while it is still in a register.
 #
 # mma leaves a lane 2 neighbouring columns in every 8, too few for a wide store. But it does not care which row of
 # W it is given as which column. So the copy shuffles each 32 rows of W, and a lane ends up with 8 in a run:
 #
-#      place in the tile    0  1  2  3  4  5  6  7 |  8  9 10 11 12 13 14 15 | 16 17 ..  | 24 25 ..
+#      place in the slab    0  1  2  3  4  5  6  7 |  8  9 10 11 12 13 14 15 | 16 17 ..  | 24 25 ..
 #      lane % 4             0  0  1  1  2  2  3  3 |  0  0  1  1  2  2  3  3 |  0  0 ..  |  0  0 ..
 #      row of W put there   0  1  8  9 16 17 24 25 |  2  3 10 11 18 19 26 27 |  4  5 ..  |  6  7 ..
 
 MMA = Kernel(r"""
 constexpr int THREADS = BM / WM * (BN / WN) * WARP_SIZE;  // a block makes BM x BN sums, and a warp WM x WN
 constexpr int CHUNK = 16;                                 // bytes
-constexpr int CHUNKS = BK / CHUNK;                        // in a row of a tile
-constexpr int STEPS = BK / 32;                            // mma steps along k, in a tile
-constexpr int STAGE = (BM + BN) * BK;                     // a tile of x, then one of W
+constexpr int CHUNKS = BK / CHUNK;                        // in a row of a slab
+constexpr int STEPS = BK / 32;                            // mma steps along k, in a slab
+constexpr int STAGE = (BM + BN) * BK;                     // a slab of x, then one of W
 constexpr int BAND = 16;                                  // rows of tiles that run together, to share W in L2
 static_assert(CHUNKS == 8, "the swizzle is for rows as wide as all the banks");
 
@@ -466,9 +454,9 @@ __device__ int place_of(int row) {
     return row % 8 / 2 * 8 + row / 8 * 2 + row % 2;
 }
 
-// Starts copying bytes k to k + BK - 1 of `rows` rows into a tile; zeros fill the rest.
+// Starts copying bytes k to k + BK - 1 of `rows` rows into a slab; zeros fill the rest.
 template <int ROWS, bool SHUFFLED>
-__device__ void copy_tile(i8* tile, const i8* from, int rows, int k, int K) {
+__device__ void copy_slab(i8* slab, const i8* from, int rows, int k, int K) {
     constexpr int ROWS_AT_ONCE = THREADS / CHUNKS;
     int row = threadIdx.x / CHUNKS;
     int chunk = threadIdx.x % CHUNKS;
@@ -477,7 +465,7 @@ __device__ void copy_tile(i8* tile, const i8* from, int rows, int k, int K) {
 #pragma unroll
     for (int r = 0; r < ROWS; r += ROWS_AT_ONCE) {
         int place = SHUFFLED ? place_of(row + r % 32) : row + r % 32;
-        cp_async(tile + chunk_at(place, chunk) + r / 32 * 32 * BK, from, r < rows_left);
+        cp_async(slab + chunk_at(place, chunk) + r / 32 * 32 * BK, from, r < rows_left);
         from += ROWS_AT_ONCE * K;
     }
 }
@@ -517,9 +505,9 @@ struct Fragments {
 
 // Eight neighbours in a row of the output.
 struct alignas(16) Run {
-    T value[8];
+    OUT value[8];
 
-    __device__ void store(T* to, int n, int N) const {
+    __device__ void store(OUT* to, int n, int N) const {
         if (N % 8 == 0) {
             *reinterpret_cast<Run*>(to) = *this;
             return;
@@ -535,7 +523,7 @@ struct alignas(16) Run {
 
 // The epilogue. This lane has rows m, m + 8, ..., and in each of them runs that start at n, n + 32, ...
 __device__ void store_sums(const int (&P)[WM / 16][WN / 8][4], const float* Sx, const float* Sw, const BIAS* bias,
-                           T* y, int m, int n, int M, int N) {
+                           OUT* y, int m, int n, int M, int N) {
     float row_scale[WM / 8];
 #pragma unroll
     for (int r = 0; r < WM / 8; r++) {
@@ -557,7 +545,7 @@ __device__ void store_sums(const int (&P)[WM / 16][WN / 8][4], const float* Sx, 
 #pragma unroll
                 for (int c = 0; c < 8; c++) {
                     int sum = P[r / 2][j + c / 2][r % 2 * 2 + c % 2];
-                    run.value[c] = FUSED ? T(row_scale[r] * scale[c] * float(sum) + shift[c]) : T(sum);
+                    run.value[c] = FUSED ? OUT(row_scale[r] * scale[c] * float(sum) + shift[c]) : OUT(sum);
                 }
                 run.store(y + i64(row) * N + n, n, N);
             }
@@ -567,9 +555,9 @@ __device__ void store_sums(const int (&P)[WM / 16][WN / 8][4], const float* Sx, 
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 gemm_mma(const i8* x, const i8* w, const float* __restrict__ Sx, const float* __restrict__ Sw,
-         const BIAS* __restrict__ bias, T* __restrict__ y, int M, int N, int K) {
+         const BIAS* __restrict__ bias, OUT* __restrict__ y, int M, int N, int K) {
     extern __shared__ __align__(128) i8 ring[];
-    int band = blockIdx.x / (BAND * ceil_div(N, BN));
+    int band = blockIdx.x / (BAND * ceil_div(N, BN));  // as in recipe 04's tile_corner
     int in_band = blockIdx.x % (BAND * ceil_div(N, BN));
     int height = min(BAND, ceil_div(M, BM) - band * BAND);
     int m = (band * BAND + in_band % height) * BM;
@@ -578,8 +566,8 @@ gemm_mma(const i8* x, const i8* w, const float* __restrict__ Sx, const float* __
     int warp_n = warp_id() % (BN / WN) * WN;
 
     auto start_copy = [&](int stage, int k) {
-        copy_tile<BM, false>(ring + stage * STAGE, x + i64(m) * K, M - m, k, K);
-        copy_tile<BN, true>(ring + stage * STAGE + BM * BK, w + i64(n) * K, N - n, k, K);
+        copy_slab<BM, false>(ring + stage * STAGE, x + i64(m) * K, M - m, k, K);
+        copy_slab<BN, true>(ring + stage * STAGE + BM * BK, w + i64(n) * K, N - n, k, K);
         cp_async_commit();
     };
     for (int stage = 0; stage < STAGES; stage++) {
@@ -589,13 +577,14 @@ gemm_mma(const i8* x, const i8* w, const float* __restrict__ Sx, const float* __
     __syncthreads();  // the first stage is whole
 
     int P[WM / 16][WN / 8][4] = {};
-    Fragments fragments[2];  // one is loaded while the other is multiplied
-    fragments[0].load(ring, warp_m, warp_n, 0);
+    Fragments now, next;
+    now.load(ring, warp_m, warp_n, 0);
     for (int k = 0, stage = 0; k < K; k += BK) {
 #pragma unroll
         for (int step = 1; step < STEPS; step++) {
-            fragments[step % 2].load(ring + stage * STAGE, warp_m, warp_n, step);
-            fragments[1 - step % 2].multiply(P);
+            next.load(ring + stage * STAGE, warp_m, warp_n, step);
+            now.multiply(P);
+            now = next;
         }
         cp_async_wait<(STAGES > 1 ? STAGES - 2 : 0)>();
         __syncthreads();  // all warps have read this stage, and the next one, if there is a ring, is whole
@@ -604,13 +593,14 @@ gemm_mma(const i8* x, const i8* w, const float* __restrict__ Sx, const float* __
             cp_async_wait<0>();
             __syncthreads();  // the only stage is whole again
         }
-        int next = stage + 1 < STAGES ? stage + 1 : 0;
-        fragments[0].load(ring + next * STAGE, warp_m, warp_n, 0);
+        int next_stage = stage + 1 < STAGES ? stage + 1 : 0;
+        next.load(ring + next_stage * STAGE, warp_m, warp_n, 0);
         if (STAGES > 1) {
             start_copy(stage, k + STAGES * BK);
         }
-        stage = next;
-        fragments[1].multiply(P);
+        stage = next_stage;
+        now.multiply(P);
+        now = next;
     }
     cp_async_wait<0>();
     store_sums(P, Sx, Sw, bias, y, m + warp_m + lane_id() / 4, n + warp_n + lane_id() % 4 * 8, M, N);
@@ -634,23 +624,12 @@ def gemm_mma(x: Tensor, w: Tensor, pipelined: bool = True, epilogue: Linear | No
     (M, K), N, card = x.shape, len(w), card_of(x.device)
     BM, BN, WM, WN, stages = tiles_for(M, N, card)
     stages = min(stages, card.shared_limit // ((BM + BN) * BK)) if pipelined else 1
-    (_, Sx, _), (_, Sw, _), bias, T = epilogue or ((x, None, None), (w, None, None), None, torch.int32)
-    out = empty((M, N), T, x.device)
-    MMA(
-        ceil_div(M, BM) * ceil_div(N, BN),
-        32 * (BM // WM) * (BN // WN),
-        (x, w, Sx, Sw, bias, out, M, N, K),
-        shared=stages * (BM + BN) * BK,
-        T=T,
-        BIAS=T if bias is None else bias.dtype,
-        FUSED=T.is_floating_point,
-        BM=BM,
-        BN=BN,
-        BK=BK,
-        WM=WM,
-        WN=WN,
-        STAGES=stages,
-    )
+    Sx, Sw, bias = (epilogue.x.scales, epilogue.w.scales, epilogue.bias) if epilogue else (None, None, None)
+    out = empty((M, N), epilogue.dtype if epilogue else torch.int32, x.device)
+    blocks, threads = ceil_div(M, BM) * ceil_div(N, BN), 32 * (BM // WM) * (BN // WN)
+    defines: dict[str, Any] = {"BM": BM, "BN": BN, "BK": BK, "WM": WM, "WN": WN, "STAGES": stages}
+    defines |= {"OUT": out.dtype, "BIAS": (out if bias is None else bias).dtype, "FUSED": out.is_floating_point()}
+    MMA(blocks, threads, (x, w, Sx, Sw, bias, out, M, N, K), stages * (BM + BN) * BK, **defines)
     return out
 
 
@@ -663,10 +642,6 @@ def fused(a: Linear) -> Tensor:
 # ---- The recipe's functions ---------------------------------------------------------------------------------
 
 
-def as_matrix(x: Tensor) -> Tensor:
-    return dense(x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1]))
-
-
 def quantize_int8(x: Tensor) -> tuple[Tensor, Tensor]:
     """kc.quantize_int8: checks the argument and calls the best rung that takes it."""
     check_floats(x=x)
@@ -676,39 +651,16 @@ def quantize_int8(x: Tensor) -> tuple[Tensor, Tensor]:
     return q.values.view(x.shape), q.scales.view(x.shape[:-1])
 
 
-def checked_operand(name: str, values: Tensor, scales: Tensor) -> Quantized:
-    if values.dtype not in (torch.int8, torch.float8_e4m3fn):
-        raise TypeError(f"{name}_q is {values.dtype}: make it with quantize_int8 or quantize_fp8")
-    check_floats(**{f"{name}_scale": scales})
-    if scales.shape != values.shape[:-1]:
-        raise ValueError(
-            f"{name}_scale must have shape {list(values.shape[:-1])}, a scale for each row of {name}_q,"
-            f" not {list(scales.shape)}"
-        )
-    return Quantized(as_matrix(values), scales.float().flatten().contiguous())
-
-
-def checked_linear(
-    x_q: Tensor, x_scale: Tensor, w_q: Tensor, w_scale: Tensor, bias: Tensor | None, out_dtype: torch.dtype
-) -> Linear:
-    """The arguments of kc.scaled_linear, checked, and laid out as the rungs take them. FP8 is for recipe 12."""
-    check_tensors(x_q=x_q, x_scale=x_scale, w_q=w_q, w_scale=w_scale)
-    check_shapes(x_q=(x_q, "... K"), w_q=(w_q, "N K"))
-    if bias is not None:
-        check_tensors(x_q=x_q, bias=bias)
-        check_floats(bias=bias)
-        check_shapes(w_q=(w_q, "N K"), bias=(bias, "N"))
-    if out_dtype not in FLOAT_DTYPES:
-        raise TypeError(f"out_dtype must be torch.float32, float16 or bfloat16, not {out_dtype!r}")
-
-    x, w = checked_operand("x", x_q, x_scale), checked_operand("w", w_q, w_scale)
-    if x_q.dtype != w_q.dtype:
-        raise TypeError(f"w_q is {w_q.dtype} and x_q {x_q.dtype}: quantise both with the same function")
-    return Linear(x, w, None if bias is None else bias.contiguous(), out_dtype)
-
-
 def best_rung(a: Linear) -> Callable[[Linear], Tensor]:
     return fused if a.x.values.shape[1] <= MAX_INT32_K else partial(unfused, naive)
+
+
+def scaled_linear(
+    x_q: Tensor, x_scale: Tensor, w_q: Tensor, w_scale: Tensor, bias: Tensor | None, out_dtype: torch.dtype
+) -> Tensor:
+    """kc.scaled_linear for INT8, on this recipe's rungs alone. On an H100 that function prefers recipe 12."""
+    a = checked_linear(x_q, x_scale, w_q, w_scale, bias, out_dtype)
+    return best_rung(a)(a).view(*x_q.shape[:-1], len(w_q))
 
 
 # ---- Studies: the error of quantising, which no kernel can mend ---------------------------------------------
@@ -736,10 +688,10 @@ def quantized_layer(
     """One of GPT-2's linear layers. With no `quantize` for x, torch multiplies it by the rounded weights."""
     if name == "head":
         return gpt2.plain_linear(name, x, weight, bias)
-    w = per_row(dense(weight))
+    w = per_row(as_matrix(weight))
     if quantize is None:
         return gpt2.plain_linear(name, x, restored(w).float(), bias)
-    a = Linear(quantize(dense(x)), w, bias, torch.float32)
+    a = Linear(quantize(as_matrix(x)), w, bias, torch.float32)
     return fused(a) if a.x.zero is None else unfused(gemm_mma, a)
 
 
@@ -801,10 +753,7 @@ QUANTIZE = Ladder(
         Rung("per-row", "a symmetric scale for each row", per_row),
         Rung("registers", "read once, 16 bytes at a time", per_held_row),
     ],
-    peers=[
-        Peer("torch", lambda x: partial(torch_per_row, x)),
-        Peer("torch.compile", lambda x: partial(torch.compile(torch_per_row, dynamic=False), x), compiled=True),
-    ],
+    peers=eager_and_compiled(torch_per_row),
     checks=[Case(torch.float16, M=9, K=1096), Case(torch.float32, M=3, K=77)],
     counted=[Case(torch.float16, M=32, K=4096)],
     timed=[Case(torch.float16, M=4096, K=4096)],

@@ -28,23 +28,27 @@ Paper     [1] Ba, Kiros, Hinton 2016, Layer Normalization                  https
               mu, 1 / sigma   mean, scale   registers         registers         registers
               g, b            gamma, beta   global memory     global memory     global memory
 
+          There are two ladders: the norm alone (rungs 1 and 2), and with the linear layer (3 to 7).
 Borrows   From recipe 04: the linear layer of rung 3; the loads and the last sum of its GEMV (FEW_ROWS) in rung 4;
           the tensor-core pipeline (MMA_TILE) in rung 5. From recipe 10: the GEMM of rungs 6 and 7.
 Limits    Forward only, over the last dimension, with no residual added. Squares must fit fp32: |x| < 1e19 or so.
           A block takes a row: very narrow rows waste most of a warp, and one very wide row uses one SM. Rung 2 and
           the fused rungs need rows of whole, aligned 16-byte vectors; rungs 1 and 3 take all the rest.
           Rung 3 is as fast as recipe 04's GEMM, which on an H100 is well behind cuBLAS: hence rungs 6 and 7.
-Try       1. In `measure`, leave the mean in: square x, and subtract mean^2 from the variance. Run with --check:
-             the cases whose mean is 10000 fail.
+Try       1. In `measure`, change `(x - s.mean) * (x - s.mean)` to `x * x - s.mean * s.mean`, the one-pass formula,
+             and run with --check: LayerNorm fails where the mean is large.
           2. In `fused_few`, halve BN. Twice as many blocks repeat the norm: with --simulate, more bytes are read.
 """
 
 from collections.abc import Callable
-from functools import cache, partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Unsupported, Work, close_to, main
+from kernel_cookbook.bench.peers import cublas, eager_and_compiled
+from kernel_cookbook.bench.products import flops, traffic
+from kernel_cookbook.gemm import Gemm, checked_linear
 from kernel_cookbook.inputs import (
+    as_rows,
     ceil_div,
     check_float32,
     check_floats,
@@ -62,15 +66,14 @@ from torch.nn import functional
 
 gemm = load_recipe("04")
 hopper = load_recipe("10")
-Gemm: TypeAlias = Any  # gemm.Gemm, the linear layer that rungs 3 to 7 also take. Its `a` is the norm's x.
 
 
 class Norm(NamedTuple):
-    """The arguments of every rung. x is [M, K] with dense rows. Without `beta`, it is RMSNorm."""
+    """The arguments of every rung. From rung 3 on, the linear layer follows as a `Gemm` whose `a` is x."""
 
-    x: Tensor
+    x: Tensor  # [M, K], with dense rows
     gamma: Tensor
-    beta: Tensor | None
+    beta: Tensor | None  # None makes it RMSNorm
     eps: float
 
     @property
@@ -81,7 +84,7 @@ class Norm(NamedTuple):
 # ---- Reference: the formulas in float64 ---------------------------------------------------------------------
 
 
-def reference(n: Norm, g: Gemm = None) -> Tensor:
+def reference(n: Norm, g: Gemm | None = None) -> Tensor:
     x = n.x.double()
     x = x if n.beta is None else x - x.mean(-1, keepdim=True)
     y = x * (x.square().mean(-1, keepdim=True) + n.eps).rsqrt() * n.gamma
@@ -91,7 +94,9 @@ def reference(n: Norm, g: Gemm = None) -> Tensor:
 
 # ---- What all rungs share: measuring a row ------------------------------------------------------------------
 # The one-pass formula variance = mean(x^2) - mean(x)^2 fails on [10000, 10001, 10002, 10003]: both terms are near
-# 1e8, where floats lie 8 apart, and the answer is 1.25. So find the mean first, and square what is left of x.
+# 1e8, where floats lie 8 apart, and the answer is 1.25. So find the mean first, and square what is left of x. The
+# mean is itself rounded, so what is left does not quite add up to 0: that residue corrects both [3].
+# CENTRED selects LayerNorm. Without it the mean stays 0, and the same code is RMSNorm.
 
 MEASURE = Snippet(r"""
 struct Statistics {
@@ -118,7 +123,8 @@ __device__ float scale_for(float variance, float eps) {
     return rsqrtf((variance < 0.0f ? 0.0f : variance) + eps);
 }
 
-// The whole block measures one row. row.for_each(f) calls f on the numbers that belong to this thread.
+// The whole block measures one row. Rungs differ in where they keep it: row.for_each(f) calls f on each number
+// that belongs to this thread.
 template <class Row>
 __device__ Statistics measure(const Row& row, int K, float eps) {
     Statistics s;
@@ -133,7 +139,7 @@ __device__ Statistics measure(const Row& row, int K, float eps) {
         rest += x - s.mean;
         squares += (x - s.mean) * (x - s.mean);
     });
-    if (CENTRED && sizeof(T) == 4) {  // the correction of [3]; 16-bit inputs are too coarse to need it
+    if (CENTRED && sizeof(T) == 4) {  // 16-bit inputs are too coarse to need it
         s.residue = block_sum(rest) / K;
     }
     s.scale = scale_for(block_sum(squares) / K - s.residue * s.residue, eps);
@@ -195,6 +201,7 @@ struct RowInRegisters {
     Vec<T> held[VECTORS] = {};  // zeros past the end of the row
     int K;
 
+    // Where in the row this thread's held[v] starts.
     __device__ static int start_of(int v) {
         return (v * blockDim.x + threadIdx.x) * Vec<T>::SIZE;
     }
@@ -235,7 +242,8 @@ on_chip(const T* __restrict__ x, const T* __restrict__ gamma, const T* __restric
     Statistics s = measure(row, K, eps);
 #pragma unroll
     for (int v = 0; v < VECTORS; v++) {
-        if (int k = row.start_of(v); k < K) {
+        int k = row.start_of(v);
+        if (k < K) {
             Vec<T> shift = CENTRED ? Vec<T>::load(beta + k) : Vec<T>{};
             s.normalise(row.held[v], Vec<T>::load(gamma + k), shift).store(y + blockIdx.x * i64(K) + k);
         }
@@ -276,6 +284,7 @@ def normalise(n: Norm) -> Tensor:
 
 
 # ---- Rung 3: the norm, then the linear layer ----------------------------------------------------------------
+# The baseline for fusing: two launches, with y written by the first and read by the second.
 
 
 def unfused(n: Norm, g: Gemm) -> Tensor:
@@ -284,12 +293,18 @@ def unfused(n: Norm, g: Gemm) -> Tensor:
 
 
 # ---- Rung 4: fused, for a few rows --------------------------------------------------------------------------
-# In rung 3 the GEMV cannot start to load W until the norm has finished. But rung 2 and recipe 04's GEMV deal a row
-# out to the threads in the same way. So a block asks for BN rows of W, normalises x while they are on their way,
-# and multiplies register by register. y is never stored anywhere.
+# In rung 3 the GEMV cannot start to load W until the norm has finished. Here a block deals BN rows of W out to its
+# threads just as rung 2 deals out x, so that a thread holds the same columns of both. It asks for W, normalises x
+# while W is on its way, and multiplies register by register. y is never stored anywhere.
+#
+#                      thread 0   thread 1   thread 2  ..
+#      x -> y        [ 16 bytes | 16 bytes | 16 bytes |
+#      W, row n      [ 16 bytes | 16 bytes | 16 bytes |      -> sum over the block -> out[n]
+#         row n + 1  [ 16 bytes | 16 bytes | 16 bytes |      -> sum over the block -> out[n + 1]
 
 FUSED_FEW = Kernel(
     r"""
+// a, b and c are x, W and out, as in recipe 04. There are BM rows of x.
 extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE)
 fused_few(const T* a, const T* gamma, const T* beta, const T* b, const T* bias, OUT* c, Problem p, float eps) {
     __shared__ float shares[WARPS][BM][BN];
@@ -331,7 +346,16 @@ fused_few(const T* a, const T* gamma, const T* beta, const T* b, const T* bias, 
     uses=[gemm.FEW_ROWS, ROW_IN_REGISTERS],
 )
 
-FUSED_ROWS, FUSED_BYTES = 8, 512 * 16  # with more than 512 threads, too few blocks share an SM to hide the norm
+FUSED_ROWS = 8
+FUSED_BYTES = 512 * 16  # with more than 512 threads, too few blocks share an SM to hide the norm
+
+
+def launch(kernel: Kernel, n: Norm, g: Gemm, blocks: int, threads: int, shared: int = 0, **defines: Any) -> Tensor:
+    """Both fused kernels take the same arguments."""
+    out = empty(g.sizes[:2], g.out_dtype, n.x.device)
+    arguments = (n.x, n.gamma, n.beta, g.b, g.bias, out, gemm.problem(g), n.eps)
+    kernel(blocks, threads, arguments, shared, OUT=out.dtype, TRANSPOSED=g.transposed, **n.defines, **defines)
+    return out
 
 
 def why_not_fused_few(n: Norm, g: Gemm) -> str | None:
@@ -343,12 +367,9 @@ def why_not_fused_few(n: Norm, g: Gemm) -> str | None:
 def fused_few(n: Norm, g: Gemm) -> Tensor:
     if reason := why_not_fused_few(n, g):
         raise Unsupported(reason)
-    (M, N, _), BN, warps = g.sizes, 4, warps_to_hold(n.x, vectors=1)
-    out = empty((M, N), g.out_dtype, n.x.device)
-    arguments = (n.x, n.gamma, n.beta, g.b, g.bias, out, gemm.problem(g), n.eps)
-    defines = {"OUT": out.dtype, "BM": M, "BN": BN, "WARPS": warps, "VECTORS": 1, **n.defines}
-    FUSED_FEW(ceil_div(N, BN), 32 * warps, arguments, **defines)
-    return out
+    M, N, _ = g.sizes
+    BN, warps = 4, warps_to_hold(n.x, vectors=1)
+    return launch(FUSED_FEW, n, g, ceil_div(N, BN), 32 * warps, BM=M, BN=BN, WARPS=warps, VECTORS=1)
 
 
 # ---- Rung 5: fused, for many rows ---------------------------------------------------------------------------
@@ -368,6 +389,7 @@ FUSED_MANY = Kernel(
 constexpr int OWN_ROWS = SlabA::COPIES;  // a thread copies a chunk of each, and shares each with LANES - 1 others
 constexpr int LANES = SlabA::CHUNKS;
 
+// Which row of the tile that is, for i up to OWN_ROWS.
 __device__ int own_row(int i) {
     return SlabA::own_row() + i * SlabA::ROWS_AT_ONCE;
 }
@@ -392,12 +414,14 @@ struct Moments {
         }
     }
 
+    // Adds up over the lanes that share the row. `miss` is how far the guess is from the mean.
     __device__ Statistics finish(int K, float eps) const {
         float miss = CENTRED ? warp_sum<LANES>(sum) / K : 0.0f;
         return {guess + miss, 0.0f, scale_for(warp_sum<LANES>(squares) / K - miss * miss, eps)};
     }
 };
 
+// The extra read. A row past the end of x stands in as the last row: its results are never stored.
 __device__ void measure_rows(Statistics (&s)[OWN_ROWS], const T* a, const Problem& p, int m, float eps) {
     const T* rows[OWN_ROWS];
     Moments moments[OWN_ROWS];
@@ -436,9 +460,13 @@ __device__ void scale_rows(Sums& sums, const Moments (&moments)[OWN_ROWS], int K
     __syncthreads();  // every row's scale is there
 #pragma unroll
     for (int i = 0; i < WM / 16; i++) {
+        int row = warp_row() + 16 * i + lane_id() / 4;
 #pragma unroll
-        for (int x = 0; x < WN / 2; x++) {
-            sums[i][x / 4][x % 4] *= scales[warp_row() + 16 * i + x % 4 / 2 * 8 + lane_id() / 4];
+        for (auto& fragment : sums[i]) {  // two sums of this row, and two of the row 8 below
+            fragment[0] *= scales[row];
+            fragment[1] *= scales[row];
+            fragment[2] *= scales[row + 8];
+            fragment[3] *= scales[row + 8];
         }
     }
 }
@@ -457,8 +485,7 @@ fused_many(const T* a, const T* gamma, const T* beta, const T* b, const T* bias,
     // Loaded a slab ahead. Past K they are zeros, so the padding of the last slab stays zero.
     Vec<T> gains = own_chunk(gamma, 0, p.K);
     Vec<T> shifts = own_chunk(beta, 0, CENTRED ? p.K : 0);
-    Sums sums = {};
-    multiply_tile(sums, ring, a, b, p, m, n, [&](SlabA A, int k) {
+    auto normalise_slab = [&](SlabA A, int k) {
         Vec<T> x[OWN_ROWS];
 #pragma unroll
         for (int i = 0; i < OWN_ROWS; i++) {
@@ -473,7 +500,10 @@ fused_many(const T* a, const T* gamma, const T* beta, const T* b, const T* bias,
         }
         gains = own_chunk(gamma, k + BK, p.K);
         shifts = own_chunk(beta, k + BK, CENTRED ? p.K : 0);
-    });
+    };
+
+    Sums sums = {};
+    multiply_tile(sums, ring, a, b, p, m, n, normalise_slab);
     if (SCALE_LAST) {
         scale_rows(sums, moments, p.K, eps);
     }
@@ -486,11 +516,8 @@ fused_many(const T* a, const T* gamma, const T* beta, const T* b, const T* bias,
 
 def fused_many(n: Norm, g: Gemm) -> Tensor:
     blocks, threads, shared, defines = gemm.plan_mma(g)
-    out = empty(g.sizes[:2], n.x.dtype, n.x.device)
-    arguments = (n.x, n.gamma, n.beta, g.b, g.bias, out, gemm.problem(g), n.eps)
-    defines |= {"SCALE_LAST": n.beta is None and n.x.dtype == torch.bfloat16, "TRANSPOSED": g.transposed}
-    FUSED_MANY(blocks, threads, arguments, shared, OUT=out.dtype, **defines, **n.defines)
-    return out
+    scale_last = n.beta is None and n.x.dtype == torch.bfloat16
+    return launch(FUSED_MANY, n, g, blocks, threads, shared, SCALE_LAST=scale_last, **defines)
 
 
 # ---- Rungs 6 and 7: the same two ways on an H100 ------------------------------------------------------------
@@ -514,36 +541,36 @@ def hopper_fused(n: Norm, g: Gemm) -> Tensor:
 
 def fusion_that_pays(n: Norm, g: Gemm) -> Callable[[Norm, Gemm], Tensor] | None:
     """Every row adds a norm to every block. Past one row, that costs less than a launch only if W is small."""
-    pays = len(n.x) == 1 or (len(n.x) <= 3 and g.b.numel() <= 2**22)
+    small_weight = g.b.numel() <= 2048 * 2048
+    pays = len(n.x) == 1 or (len(n.x) <= 3 and small_weight)
     return fused_few if pays and not why_not_fused_few(n, g) else None
 
 
-def check_norm(x: Tensor, eps: float, **parameters: Tensor) -> Norm:
+def checked_norm(x: Tensor, eps: float, **parameters: Tensor) -> Norm:
     """`parameters` are gamma and, for LayerNorm, beta."""
     check_floats(x=x, **parameters)
     check_shapes(x=(x, "... K"), **{name: (tensor, "K") for name, tensor in parameters.items()})
     if (eps := check_float32("eps", eps)) < 0:
         raise ValueError(f"eps must be 0 or more, not {eps}")
     beta = dense(parameters["beta"]) if "beta" in parameters else None
-    return Norm(gemm.as_rows(x), dense(parameters["gamma"]), beta, eps)
+    return Norm(as_rows(x), dense(parameters["gamma"]), beta, eps)
 
 
 def checked_layer(
     x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, **parameters: Tensor
 ) -> tuple[Norm, Gemm]:
     """For kc.layer_norm_linear and kc.rms_norm_linear. Where no fusion pays, they run the card's best GEMM."""
-    n = check_norm(x, eps, **parameters)
-    gemm.check_linear(x, weight, bias)
-    return n, gemm.arrange(n.x, weight.T, bias, x.dtype)
+    n = checked_norm(x, eps, **parameters)
+    return n, checked_linear(n.x, weight, bias)
 
 
 def layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, *, eps: float = 1e-5) -> Tensor:
     """kc.layer_norm. Like kc.rms_norm, it checks the arguments and calls the best rung that takes them."""
-    return normalise(check_norm(x, eps, gamma=gamma, beta=beta)).view(x.shape)
+    return normalise(checked_norm(x, eps, gamma=gamma, beta=beta)).view(x.shape)
 
 
 def rms_norm(x: Tensor, gamma: Tensor, *, eps: float = 1e-6) -> Tensor:
-    return normalise(check_norm(x, eps, gamma=gamma)).view(x.shape)
+    return normalise(checked_norm(x, eps, gamma=gamma)).view(x.shape)
 
 
 # ---- Peers, cases, and the run ------------------------------------------------------------------------------
@@ -564,23 +591,18 @@ def layer_inputs(
 ) -> tuple[Norm, Gemm]:
     (n,) = norm_inputs(dtype, device, M, K, rms, mean)
     weight = torch.empty(N, K, dtype=dtype, device=device).normal_(std=max(K, 1) ** -0.5)
-    return n, gemm.Gemm(n.x, weight, True, torch.randn(N, dtype=dtype, device=device), dtype)
+    return n, Gemm(n.x, weight, True, torch.randn(N, dtype=dtype, device=device), dtype)
 
 
-def torch_norm(x: Tensor, gamma: Tensor, beta: Tensor | None, eps: float) -> Tensor:
-    if beta is None:
-        return functional.rms_norm(x, gamma.shape, gamma, eps)
-    return functional.layer_norm(x, gamma.shape, gamma, beta, eps)
-
-
-@cache
-def compiled_norm() -> Callable[..., Tensor]:
-    return torch.compile(torch_norm, dynamic=False)
+def torch_norm(n: Norm) -> Tensor:
+    if n.beta is None:
+        return functional.rms_norm(n.x, n.gamma.shape, n.gamma, n.eps)
+    return functional.layer_norm(n.x, n.gamma.shape, n.gamma, n.beta, n.eps)
 
 
 def torch_pair(n: Norm, g: Gemm) -> Callable[[], Tensor]:
     torch.set_float32_matmul_precision("highest")  # no TF32
-    return lambda: functional.linear(torch_norm(*n), g.b, g.bias)
+    return lambda: functional.linear(torch_norm(n), g.b, g.bias)
 
 
 NORM = Ladder(
@@ -592,10 +614,7 @@ NORM = Ladder(
         Rung("passes", "read the row for each step", passes),
         Rung("on-chip", "read it once, 16 bytes a load", on_chip),
     ],
-    peers=[
-        Peer("torch", lambda n: partial(torch_norm, *n)),
-        Peer("torch.compile", lambda n: partial(compiled_norm(), *n), compiled=True),
-    ],
+    peers=eager_and_compiled(torch_norm),
     checks=[
         Case(torch.float32, M=3, K=1600, mean=10000),
         Case(torch.float16, M=5, K=264, rms=True, mean=300),
@@ -610,7 +629,7 @@ NORM_LINEAR = Ladder(
     name="norm + linear",
     inputs=layer_inputs,
     verifier=close_to(reference),
-    work=lambda n, g: (gemm.traffic if len(n.x) <= gemm.FEW else gemm.flops)(g),
+    work=lambda n, g: traffic(g) if len(n.x) <= gemm.FEW else flops(g),
     rungs=[
         Rung("unfused", "two kernels", unfused),
         Rung("fused-few", "normalise while W loads", fused_few),
@@ -620,7 +639,7 @@ NORM_LINEAR = Ladder(
     ],
     peers=[
         Peer("torch", torch_pair),
-        Peer("cuBLAS, no norm", lambda n, g: gemm.cublas(g), same_result=False),
+        Peer("cuBLAS, no norm", lambda n, g: cublas(g), same_result=False),
     ],
     checks=[
         Case(torch.float32, M=2, K=200, N=19, mean=10000),

@@ -2,7 +2,7 @@
 
 Problem   Draw one id from each row of logits x [B, V] (fp32, fp16 or bf16), with odds exp(x_i / t) at temperature
           t. Top-k keeps the k best tokens. Top-p then keeps the fewest best ones that hold a share p of the mass.
-Cost      The row is 4 V bytes, and one read of it could do. The textbook way sorts it, takes a softmax and a
+Cost      One read of the row, 4 V bytes in fp32, could do. The textbook way sorts it, takes a softmax and a
           prefix sum, masks and draws: a long chain of launches, mostly to order tokens that are never drawn.
 Idea      Add random noise g_i = -log(-log(u_i)) to each x_i / t, and the largest sum falls on token i with just
           the odds wanted [1]. So a draw is a race: an argmax. A filter is a bar that a token must clear to enter.
@@ -29,8 +29,8 @@ Paper     [1] Maddison, Tarlow, Minka 2014, A* Sampling, section 2 (Gumbel-max) 
 Limits    Of equal logits the lower id is ahead, so top-k keeps exactly k. A logit of -inf or NaN is masked and
           never drawn; a row with nothing else gives id 0. Only the first race uses more than one block a row. The
           time of top-p varies with the draw: about 1 + ln(1 / p) rounds. No repetition penalties or min-p.
-Try       1. In `gumbel`, return `-e`, without the last logarithm. Every id still lies in the kept set, so the
-             ladder passes; the chi-square study fails.
+Try       1. In `gumbel`, return `-e`, without the last logarithm, and run it. Every id still lies in the kept
+             set, so the ladder passes; the chi-square study fails.
           2. Run with --simulate --shape top_k=0,top_p=0.01: the bytes that the last two rungs read grow with
              the rounds they need, and those of bisection do not.
 """
@@ -38,34 +38,17 @@ Try       1. In `gumbel`, return `-e`, without the last logarithm. Every id stil
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from numbers import Integral
 from typing import Any, NamedTuple
 
-from kernel_cookbook.bench import (
-    Case,
-    Finding,
-    Ladder,
-    Mismatch,
-    Peer,
-    Recipe,
-    Rung,
-    Session,
-    Study,
-    Verdict,
-    Work,
-    main,
-)
+from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Session, Study, Work, main
+from kernel_cookbook.bench.chi_square import chi_square
+from kernel_cookbook.bench.results import Finding
+from kernel_cookbook.bench.verify import Mismatch, Verdict
 from kernel_cookbook.cards import card_of
-from kernel_cookbook.inputs import (
-    ceil_div,
-    check_floats,
-    check_indices,
-    check_number,
-    check_shapes,
-    check_tensors,
-)
+from kernel_cookbook.inputs import ceil_div, check_floats, check_shapes, check_tensors, power_of_two_from
 from kernel_cookbook.kernel import Kernel, Snippet
 from kernel_cookbook.memory import empty
+from kernel_cookbook.settings import for_each_row, integer_setting, real_setting
 
 import torch
 from torch import Tensor
@@ -147,6 +130,7 @@ struct Batch {
     u64 seed, offset;
 };
 
+// One row and its settings, and the passes over it.
 struct Row {
     const T* logits;
     u32 V;
@@ -254,6 +238,7 @@ __device__ float gumbel(u32 word) {
 
 RACE = Snippet(
     r"""
+// A token in the race, with its noise g.
 struct Runner {
     Token token;
     float noise;
@@ -317,6 +302,7 @@ __device__ Token block_race(const Row& row, u64 bar) {
 
 BISECT = Snippet(
     r"""
+// The sum of weigh(token) over the tokens that clear the bar: a count for top-k, a mass for top-p.
 template <class Weigh>
 __device__ auto weight_clearing(const Row& row, u64 bar, Weigh weigh) {
     decltype(weigh(Token())) sum = 0;
@@ -376,12 +362,14 @@ __device__ int block_prefix_sum(int x) {
     return x + warp_sum(lane_id() < warp_id() ? of_warp : 0);
 }
 
-// A bar in [low, high] that exactly k of the tokens clear; `low` if there are too few.
+// A bar in [low, high] that exactly k of the tokens clear; `low` if there are too few. Thread t owns bin t.
 template <class Tokens>
 __device__ u64 radix_select(const Tokens& tokens, int k, u64 low, u64 high) {
     __shared__ int histogram[1024], in_bin, wanted_from_bin;
     while (low < high) {
-        int shift = max(0, 64 - __clzll(high - low) - (31 - __clz(blockDim.x)));  // a bin is 2^shift ranks wide
+        int range_bits = 64 - __clzll(high - low);  // clz counts the leading zeros
+        int bin_bits = 31 - __clz(blockDim.x);
+        int shift = max(0, range_bits - bin_bits);  // a bin is 2^shift ranks wide
         histogram[threadIdx.x] = 0;
         __syncthreads();  // the histogram is empty
         tokens.for_each(token_at(low), [&](Token token) {
@@ -393,8 +381,8 @@ __device__ u64 radix_select(const Tokens& tokens, int k, u64 low, u64 high) {
 
         int count = histogram[threadIdx.x];
         int so_far = block_prefix_sum(count);
-        int bin = __syncthreads_count(so_far < k);
-        if (bin == blockDim.x) {
+        int bin = __syncthreads_count(so_far < k);  // how many bins end short of k: the next holds the k-th best
+        if (bin == blockDim.x) {                    // there is no next: fewer than k tokens clear `low`
             break;
         }
         if (threadIdx.x == bin) {
@@ -405,7 +393,7 @@ __device__ u64 radix_select(const Tokens& tokens, int k, u64 low, u64 high) {
         high -= u64(bin) << shift;
         low = high - min(high - low, (u64(1) << shift) - 1);
         k = wanted_from_bin;
-        if (k == in_bin) {
+        if (k == in_bin) {  // the whole bin is kept, so its lower end will do
             break;
         }
     }
@@ -441,6 +429,7 @@ __device__ u64 top_k_by_radix(const Row& row) {
 
 REJECT = Snippet(
     r"""
+// Whether the tokens ahead of the winner hold less than a share p of the top k's mass.
 __device__ bool within_top_p(const Row& row, u64 top_k_bar, Token winner) {
     float total = 0.0f;
     float ahead = 0.0f;
@@ -489,7 +478,7 @@ extern "C" __global__ void __launch_bounds__(1024)
 pick(const T* logits, const float* temperature, const TopK* top_k, const float* top_p, const u64* seed,
      const Offset* offset, Batch batch, const void* finalists, int heats, i64* out) {
     Row row(blockIdx.x, logits, temperature, top_k, top_p, seed, offset, batch);
-    u64 bar = LOWEST;
+    u64 bar = LOWEST;  // the rank that a token needs to enter the race
     if (row.top_k) {
         bar = BY_RADIX ? top_k_by_radix(row) : top_k_by_bisection(row);
     }
@@ -498,7 +487,7 @@ pick(const T* logits, const float* temperature, const TopK* top_k, const float* 
     }
 
     Token winner;
-    if (heats && !row.top_k) {
+    if (heats && !row.top_k) {  // the final
         const Runner* of_row = static_cast<const Runner*>(finalists) + i64(blockIdx.x) * heats;
         winner = block_winner(threadIdx.x < heats ? of_row[threadIdx.x] : nobody(), row.temperature);
     } else {
@@ -520,59 +509,43 @@ HEAT_WARPS = 4  # in a block
 WARPS_TO_FILL_AN_SM = 64
 
 
-def pick(d: Draw, radix: bool = True, rejection: bool = True, split: bool = True) -> Tensor:
-    (B, V), device = d.logits.shape, d.logits.device
+def row_arguments(d: Draw) -> tuple[object, ...]:
+    """What `Row` is made from: the logits, a pointer or None for each setting, and the `Batch` struct."""
     settings = d.temperature, d.top_k, d.top_p, d.seed, d.offset
     pointers = [s if isinstance(s, Tensor) else None for s in settings]
     temperature, top_k, top_p, seed, offset = (0 if isinstance(s, Tensor) else s for s in settings)
     strides = tuple(int(isinstance(s, Tensor) and s.numel() > 1) for s in (d.seed, d.offset))
-    batch = d.logits.stride(0), V, strides, temperature, top_p, top_k, seed, offset
+    batch = d.logits.stride(0), d.logits.shape[1], strides, temperature, top_p, top_k, seed, offset
+    return d.logits, *pointers, batch
+
+
+def blocks_of_heats(d: Draw, threads: int) -> int:
+    """For each row: none, unless they bring more warps than the row's own block of `threads`."""
+    B, V = d.logits.shape
+    if not isinstance(d.top_k, Tensor) and 1 < d.top_k < V:
+        return 0
+    to_fill_the_gpu = card_of(d.logits.device).sm_count * WARPS_TO_FILL_AN_SM // max(B, 1)
+    heats = min(ceil_div(V, 32 * QUAD), to_fill_the_gpu, threads)
+    return ceil_div(heats, HEAT_WARPS) if heats > threads // 32 else 0
+
+
+def pick(d: Draw, radix: bool = True, rejection: bool = True, split: bool = True) -> Tensor:
+    (B, V), device = d.logits.shape, d.logits.device
+    threads = min(max(32, power_of_two_from(ceil_div(V, QUAD))), 1024)
+    blocks = blocks_of_heats(d, threads) if split else 0
+    heats = blocks * HEAT_WARPS
+    finalists = empty((B, heats, 3), torch.int32, device)  # a Runner is three words
+    out = empty((B,), torch.int64, device) if d.out is None else d.out
+
+    row = row_arguments(d)
     TopK, Offset = (s.dtype if isinstance(s, Tensor) else torch.int64 for s in (d.top_k, d.offset))
     defines: dict[str, Any] = {"T": d.logits.dtype, "TopK": TopK, "Offset": Offset, "COLDEST": COLDEST}
-
-    quads = ceil_div(V, QUAD)
-    threads = min(1024, max(32, 1 << (quads - 1).bit_length()))
-    heats = min(ceil_div(quads, 32), threads, card_of(device).sm_count * WARPS_TO_FILL_AN_SM // max(B, 1))
-    heats_pay = heats > threads // 32 and not 1 < top_k < V  # more warps than the row's own block, and no top-k
-    blocks = ceil_div(heats, HEAT_WARPS) if split and heats_pay else 0
-    finalists = empty((B, blocks * HEAT_WARPS, 3), torch.int32, device)  # a Runner is three words
-    out = empty((B,), torch.int64, device) if d.out is None else d.out
-    HEATS(B * blocks, 32 * HEAT_WARPS, (d.logits, *pointers, batch, finalists, blocks), **defines)
-    arguments = (d.logits, *pointers, batch, finalists, blocks * HEAT_WARPS, out)
-    PICK(B, threads, arguments, BY_RADIX=radix, BY_REJECTION=rejection, **defines)
+    HEATS(B * blocks, 32 * HEAT_WARPS, (*row, finalists, blocks), **defines)
+    PICK(B, threads, (*row, finalists, heats, out), BY_RADIX=radix, BY_REJECTION=rejection, **defines)
     return out
 
 
 # ---- The recipe's function ----------------------------------------------------------------------------------
-
-
-def real_setting(name: str, value: float | Tensor, logits: Tensor, most: float) -> float | Tensor:
-    if isinstance(value, Tensor):
-        check_tensors(logits=logits, **{name: value})
-        if not value.is_floating_point():
-            raise TypeError(f"{name} is {value.dtype}: convert it to float32")
-        return for_each_row(name, value.float(), len(logits))
-    if not 0 <= check_number(name, value) <= most:
-        raise ValueError(f"{name} must be from 0 to {most:g}, not {value}")
-    return float(value)
-
-
-def integer_setting(name: str, value: int | Tensor, logits: Tensor, least: int) -> int | Tensor:
-    if isinstance(value, Tensor):
-        check_tensors(logits=logits, **{name: value})
-        check_indices(**{name: value})
-        return value if value.numel() == 1 else for_each_row(name, value, len(logits))
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be an int or an integer tensor, not {type(value).__name__}")
-    if not least <= int(value) < 2**64:
-        raise ValueError(f"{name} must be from {least} to 2**64 - 1, not {value}")
-    return int(value) % 2**64
-
-
-def for_each_row(name: str, value: Tensor, B: int) -> Tensor:
-    if value.shape not in ((), (1,), (B,)):
-        raise ValueError(f"{name} must hold one value, or have shape [B] = [{B}], not {list(value.shape)}")
-    return value.expand(B).contiguous()
 
 
 def sample(
@@ -609,21 +582,9 @@ def sample(
     return pick(Draw(logits, temperature, top_k, top_p, seed, offset, out))
 
 
-# ---- Is the distribution right? -----------------------------------------------------------------------------
+# ---- Study: is the distribution right? ----------------------------------------------------------------------
 
 FALSE_ALARMS = 1e-6  # the share of seeds on which a right sampler fails the test
-
-
-def chi_square(ids: Tensor, P: Tensor) -> float:
-    """Pearson's test: the chance that true draws from P [V] stray from it as far as `ids` do."""
-    seen, expected = ids.cpu().bincount(minlength=len(P)).double(), len(ids) * P.cpu()
-    if seen[expected == 0].any():
-        return 0.0
-    common = expected >= 10  # the test needs ten or so draws a class, so the rare tokens form one class
-    seen, expected = (torch.cat([x[common], x[~common].sum(0, keepdim=True)]) for x in (seen, expected))
-    terms = ((seen - expected) ** 2 / expected)[expected > 0]
-    freedom = torch.tensor(max(len(terms) - 1, 1), dtype=torch.float64)
-    return float(torch.special.gammaincc(freedom / 2, terms.sum() / 2))
 
 
 def distribution(session: Session) -> Iterator[Finding]:

@@ -1,4 +1,4 @@
-"""13 Quantized weights: store 8 or 4 bits a weight, and unpack them in registers.
+"""13 Quantised weights: store 8 or 4 bits a weight, and unpack them in registers.
 
 Problem   y = x W^T + bias, for x [M, K] in fp32, fp16 or bf16, and W [N, K] stored in 8 or 4 bits. M is small:
           a decode step has one row for each sequence. Unlike in recipe 06, x is not rounded.
@@ -17,14 +17,14 @@ Idea      Round each group of a row to evenly spaced levels. The integers become
 Paper     [1] Kim, Henry, Fahim, Awadalla 2022, Who Says Elephants Can't Run   https://arxiv.org/abs/2211.10017
           [2] Frantar, Castro, Chen, Hoefler, Alistarh 2024, MARLIN            https://arxiv.org/abs/2408.11743
 
-              symbol        variable   rungs 2 to 4          rung 5
+              symbol        variable   rungs 2 to 4          rung 5 (rung 6 is one of the two)
               q             values     global, registers     global, shared memory, registers
               scale, zero   scales     global, registers     global, shared memory, registers
               q - zero      level      registers only        registers only
 
           The conversion and the order within a word are from [1]. Unlike [2], we keep W in plain rows, which
           also serve the dot products of recipes 08 and 14, and scale the sums, so no weight is rounded twice.
-Borrows   linear (04 or 10), for many rows and for group sizes that are no multiple of 32.
+Borrows   From recipe 04 or 10: the linear layer, for many rows and for group sizes that are no multiple of 32.
 Limits    Those two cases first unpack all of W into x's dtype, and are slower than unquantised weights. So is
           16-bit x from about 64 rows, where bytes no longer set the pace, and fp32 x beyond a few rows: it has
           no tensor cores, and unpacks W again for each row. We round to nearest; GPTQ and AWQ choose the
@@ -44,20 +44,30 @@ from typing import Any, NamedTuple
 
 from kernel_cookbook import dispatch
 from kernel_cookbook.bench import Case, Ladder, Peer, Recipe, Rung, Session, Study, Unsupported, Work, main
+from kernel_cookbook.bench.peers import torch_int4
 from kernel_cookbook.bench.results import Finding
 from kernel_cookbook.bench.verify import close_to, compare
 from kernel_cookbook.cards import card_of
-from kernel_cookbook.inputs import ceil_div, check_counts, check_floats, check_shapes, check_tensors, dense
+from kernel_cookbook.inputs import as_matrix, ceil_div, check_floats, check_tensors, dense, padded_rows
 from kernel_cookbook.kernel import Kernel, Snippet
 from kernel_cookbook.memory import empty
-from kernel_cookbook.quantized_weight import QuantizedWeight
+from kernel_cookbook.quantized_weight import QuantizedWeight, check_linear, empty_for
 
 import torch
 from torch import Tensor
 
-BLOCK = 256  # threads, in the kernels that give each its own output
+THREADS = 256  # threads, in the kernels that give each its own output
 
-# ---- The format ---------------------------------------------------------------------------------------------
+
+class Linear(NamedTuple):
+    """The arguments of every rung. x is contiguous [M, K], with zeros added to make K a multiple of 8."""
+
+    x: Tensor
+    w: QuantizedWeight
+    bias: Tensor | None
+
+
+# ---- Reference: the format, and the product in float64 ------------------------------------------------------
 # A row is cut into groups, the last perhaps short. In a group w = scale * (q - zero), with q an unsigned integer.
 # INT8 is symmetric: zero is 128. INT4 has too few levels to waste any, so each group has its own zero, which rides
 # in the four lowest bits of its fp32 scale: one load brings both. Words hold neighbouring weights:
@@ -69,11 +79,6 @@ BLOCK = 256  # threads, in the kernels that give each its own output
 # A row is padded to whole chunks of 16 bytes, with weights of 0.
 
 
-def layout(w: QuantizedWeight) -> tuple[int, ...]:
-    """The `Layout` struct."""
-    return *w.shape, w.values.shape[1], w.scales.shape[1]
-
-
 def reference_weight(w: QuantizedWeight) -> Tensor:
     """The format in plain torch: float64 [N, K]."""
     shifts = [0, 8, 16, 24] if w.bits == 8 else [0, 16, 4, 20, 8, 24, 12, 28]
@@ -82,15 +87,24 @@ def reference_weight(w: QuantizedWeight) -> Tensor:
     return scales.double().mul_(q - (128 if w.bits == 8 else scales.view(torch.int32) & 15))
 
 
+def reference(a: Linear) -> Tensor:
+    """On the weights as stored: so the tables show the kernels' error, and not that of the format."""
+    y = a.x[:, : a.w.K].double() @ reference_weight(a.w).T
+    return y if a.bias is None else y + a.bias
+
+
+# ---- What all rungs share: unpacking, and the launch --------------------------------------------------------
 # The instruction that turns an integer into a float has a fraction of the throughput of an addition. But in
 # the float 2^23 the last place is worth 1, so writing q into its lowest bits makes 2^23 + q, and one subtraction
 # then removes both the 2^23 and the zero. With q four bits higher up, 2^19 does the same, which saves shifting it.
+#
+# __byte_perm(a, b, 0x7650) makes a word of four bytes. Each digit picks one: 0 to 3 are those of a, 4 to 7 of b.
 
 UNPACK = Snippet(r"""
 template <int BITS>
 constexpr int PER_WORD_OF = 32 / BITS;
 
-// (a & mask) | b in one instruction. Given two constants, the compiler would use two.
+// (a & mask) | b, whose truth table is 0xea, in one instruction. Given two constants, the compiler would use two.
 __device__ inline u32 and_or(u32 a, u32 mask, u32 b) {
     asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(mask), "r"(b));
     return a;
@@ -106,7 +120,8 @@ template <int BITS>
 __device__ inline float level(u32 word, int i, float scale) {
     int place = BITS == 8 ? 0 : i / 2 * 4;
     u32 power = (127 + 23 - place) << 23;  // the float in which bit `place` is worth 1
-    u32 biased = BITS == 8 ? __byte_perm(word, power, 0x7650 + i) : and_or(word >> i % 2 * 16, 15 << place, power);
+    u32 biased = BITS == 8 ? __byte_perm(word, power, 0x7650 + i)  // byte i, under three of `power`
+                           : and_or(word >> (i % 2 * 16), 15 << place, power);
     return __uint_as_float(biased) - __uint_as_float(power + (zero_point<BITS>(scale) << place));
 }
 
@@ -138,8 +153,8 @@ struct PackedChunk {
 
 FORMAT = Snippet(
     r"""
-constexpr int PER_WORD = PER_WORD_OF<WIDTH>;
-constexpr int LARGEST = (1 << WIDTH) - 1;
+constexpr int PER_WORD = PER_WORD_OF<W_BITS>;
+constexpr int LARGEST = (1 << W_BITS) - 1;
 
 struct Layout {
     int N, K;
@@ -148,11 +163,28 @@ struct Layout {
 
 // The lowest bit of weight i of a word.
 __device__ constexpr int place_of(int i) {
-    return WIDTH == 8 ? 8 * i : i / 2 * 4 + i % 2 * 16;
+    return W_BITS == 8 ? 8 * i : i / 2 * 4 + i % 2 * 16;
 }
 """,
     uses=[UNPACK],
 )
+
+
+def layout(w: QuantizedWeight) -> tuple[int, ...]:
+    return *w.shape, w.values.shape[1], w.scales.shape[1]  # the `Layout` struct
+
+
+def launch(kernel: Kernel, a: Linear, blocks: int, threads: int, **options: Any) -> Tensor:
+    x, w, bias = a
+    y = empty((len(x), len(w.values)), x.dtype, x.device)
+    arguments = (x, w.values, w.scales, bias, y, *x.shape, layout(w))
+    kernel(blocks, threads, arguments, T=x.dtype, W_BITS=w.bits, GROUP=w.group_size, **options)
+    return y
+
+
+def why_not_groups_of(multiple: int, a: Linear) -> str | None:
+    return f"needs a group size that is a multiple of {multiple}" if a.w.group_size % multiple else None
+
 
 # ---- Into the format, and back ------------------------------------------------------------------------------
 
@@ -176,13 +208,13 @@ extern "C" __global__ void find_scales(const T* weight, float* scales, float lim
     above = warp_max(above);
     below = warp_max(below);
     // Each part is divided alone, since above + below could overflow. 0 / 0 converts to 0.
-    float scale = WIDTH == 8 ? max(above, below) / 127 : above / LARGEST + below / LARGEST;
-    u32 zero = WIDTH == 8 ? 128 : min(__float2uint_rn(below / scale), LARGEST);
+    float scale = W_BITS == 8 ? max(above, below) / 127 : above / LARGEST + below / LARGEST;
+    u32 zero = W_BITS == 8 ? 128 : min(__float2uint_rn(below / scale), LARGEST);
     if (scale < INFINITY) {
         scale = min(scale, limit / max(zero, LARGEST - zero));  // no level may overflow T
     }
     if (lane_id() == 0) {
-        scales[group] = WIDTH == 8 ? scale : __uint_as_float(and_or(__float_as_uint(scale), ~LARGEST, zero));
+        scales[group] = W_BITS == 8 ? scale : __uint_as_float(and_or(__float_as_uint(scale), ~LARGEST, zero));
     }
 }
 """,
@@ -203,7 +235,7 @@ extern "C" __global__ void pack(const T* weight, const float* scales, u32* value
         int k = first + i;
         float scale = scales[n * p.groups + min(k, p.K - 1) / GROUP];
         int steps = k < p.K ? __float2int_rn(weight[n * p.K + k] / scale) : 0;
-        word |= u32(clamp(i64(steps) + zero_point<WIDTH>(scale), 0, LARGEST)) << place_of(i);
+        word |= u32(clamp(i64(steps) + zero_point<W_BITS>(scale), 0, LARGEST)) << place_of(i);
     }
     values[global_thread_id()] = word;
 }
@@ -226,7 +258,7 @@ extern "C" __global__ void dequantize(const u32* values, const float* scales, T*
 #pragma unroll
     for (int i = 0; i < SPAN; i++) {
         float scale = scales[n * p.groups + (WHOLE ? first : min(first + i, p.K - 1)) / GROUP];
-        w[i] = scale * level<WIDTH>(values[n * p.words + first / PER_WORD + i / PER_WORD], i % PER_WORD, scale);
+        w[i] = scale * level<W_BITS>(values[n * p.words + first / PER_WORD + i / PER_WORD], i % PER_WORD, scale);
     }
     out += n * p.K + first;
 #pragma unroll
@@ -245,22 +277,12 @@ extern "C" __global__ void dequantize(const u32* values, const float* scales, T*
 
 def quantize_weight(weight: Tensor, *, bits: int, group_size: int | None = 128) -> QuantizedWeight:
     """kc.quantize_weight."""
-    check_floats(weight=weight)
-    check_shapes(weight=(weight, "N K"))
-    N, K = weight.shape
-    check_counts(1, bits=bits, **({} if group_size is None else {"group_size": group_size}))
-    if bits not in (4, 8):
-        raise ValueError(f"bits must be 4 or 8, not {bits}")
-    whole_row = 128 * max(1, ceil_div(K, 128))
-    bits, group_size = int(bits), whole_row if group_size is None else min(int(group_size), whole_row)
-    values = empty((N, 4 * ceil_div(K * bits, 128)), torch.int32, weight.device)
-    scales = empty((N, ceil_div(K, group_size)), torch.float32, weight.device)
-    w, weight = QuantizedWeight(values, scales, bits, group_size, K, weight.dtype), dense(weight)
-    blocks = ceil_div(32 * scales.numel(), BLOCK)
+    w = empty_for(weight, bits, group_size)
+    weight = dense(weight)
+    defines: dict[str, Any] = {"T": w.dtype, "W_BITS": w.bits, "GROUP": w.group_size}
     limit = 0.9999 * torch.finfo(w.dtype).max  # with room for the zero point in the scale's last bits
-    FIND_SCALES(blocks, BLOCK, (weight, scales, limit, layout(w)), T=w.dtype, WIDTH=bits, GROUP=group_size)
-    blocks = ceil_div(values.numel(), BLOCK)
-    PACK(blocks, BLOCK, (weight, scales, values, layout(w)), T=w.dtype, WIDTH=bits, GROUP=group_size)
+    FIND_SCALES(ceil_div(32 * w.scales.numel(), THREADS), THREADS, (weight, w.scales, limit, layout(w)), **defines)
+    PACK(ceil_div(w.values.numel(), THREADS), THREADS, (weight, w.scales, w.values, layout(w)), **defines)
     return w
 
 
@@ -271,46 +293,10 @@ def dequantize_into(w: QuantizedWeight, out: Tensor) -> Tensor:
     if out.shape != w.shape or not out.is_contiguous():
         raise ValueError(f"out must be contiguous and of shape {list(w.shape)}")
     whole = w.K % 8 == 0 and w.group_size % 8 == 0 and out.data_ptr() % 16 == 0
-    blocks = ceil_div(len(out) * ceil_div(w.K, 8), BLOCK)
+    blocks = ceil_div(len(out) * ceil_div(w.K, 8), THREADS)
     arguments = (w.values, w.scales, out, layout(w))
-    DEQUANTIZE(blocks, BLOCK, arguments, T=out.dtype, WIDTH=w.bits, GROUP=w.group_size, WHOLE=whole)
+    DEQUANTIZE(blocks, THREADS, arguments, T=out.dtype, W_BITS=w.bits, GROUP=w.group_size, WHOLE=whole)
     return out
-
-
-def dequantize(w: QuantizedWeight, dtype: torch.dtype) -> Tensor:
-    if dtype not in (torch.float32, torch.float16, torch.bfloat16):
-        raise TypeError(f"dtype must be torch.float32, float16 or bfloat16, not {dtype!r}")
-    return dequantize_into(w, empty(w.shape, dtype, w.device))
-
-
-# ---- What all rungs share -----------------------------------------------------------------------------------
-
-
-class Linear(NamedTuple):
-    """The arguments of every rung. x is contiguous [M, K], with zeros added to make K a multiple of 8."""
-
-    x: Tensor
-    w: QuantizedWeight
-    bias: Tensor | None
-
-
-def reference(a: Linear) -> Tensor:
-    """In float64, on the weights as stored: so the tables show the kernels' error, and not that of the format."""
-    y = a.x[:, : a.w.K].double() @ reference_weight(a.w).T
-    return y if a.bias is None else y + a.bias
-
-
-def launch(kernel: Kernel, a: Linear, blocks: int, threads: int, **options: Any) -> Tensor:
-    x, w, bias = a
-    y = empty((len(x), len(w.values)), x.dtype, x.device)
-    arguments = (x, w.values, w.scales, bias, y, *x.shape, layout(w))
-    kernel(blocks, threads, arguments, T=x.dtype, WIDTH=w.bits, GROUP=w.group_size, **options)
-    return y
-
-
-def require_groups_of(multiple: int, w: QuantizedWeight) -> None:
-    if w.group_size % multiple:
-        raise Unsupported(f"needs a group size that is a multiple of {multiple}")
 
 
 # ---- Rung 1: naive ------------------------------------------------------------------------------------------
@@ -329,7 +315,7 @@ extern "C" __global__ void naive(const T* x, const u32* values, const float* sca
     for (int k = 0; k < p.K; k++) {
         float scale = scales[n * p.groups + k / GROUP];
         int q = values[n * p.words + k / PER_WORD] >> place_of(k % PER_WORD) & LARGEST;
-        sum += scale * (q - int(zero_point<WIDTH>(scale))) * x[m * K + k];
+        sum += scale * (q - int(zero_point<W_BITS>(scale))) * x[m * K + k];
     }
     y[m * p.N + n] = T(sum);
 }
@@ -339,12 +325,12 @@ extern "C" __global__ void naive(const T* x, const u32* values, const float* sca
 
 
 def naive(a: Linear) -> Tensor:
-    return launch(NAIVE, a, ceil_div(len(a.x) * len(a.w.values), BLOCK), BLOCK)
+    return launch(NAIVE, a, ceil_div(len(a.x) * len(a.w.values), THREADS), THREADS)
 
 
 # ---- Rungs 2 and 3: whole chunks, and bit tricks ------------------------------------------------------------
-# Rung 2. A block takes ROWS rows of W, and its threads lie along K, a chunk each: a warp reads 512 neighbouring
-# bytes at once. A thread loads the inputs of its chunk once for all the rows, and scales once for each chunk.
+# Rung 2. Rung 1 uses a sliver of each memory sector. Here a block takes ROWS rows of W, and its threads lie along
+# K, a chunk each. A thread loads the inputs of its chunk once for all the rows, and scales once for each chunk.
 #
 #                   thread 0   thread 1   thread 2  ...
 #      x          [ 32 inputs | 32 inputs | 32 inputs |
@@ -356,14 +342,14 @@ def naive(a: Linear) -> Tensor:
 
 CHUNKS = Kernel(
     r"""
-using Chunk = PackedChunk<WIDTH>;
+using Chunk = PackedChunk<W_BITS>;
 
 __device__ float dot_by_conversion(const Chunk& chunk, const float* x, float scale) {
     float sum = 0.0f;
 #pragma unroll
     for (int i = 0; i < Chunk::SIZE; i++) {
         int q = chunk.word[i / PER_WORD] >> place_of(i % PER_WORD) & LARGEST;
-        sum += float(q - int(zero_point<WIDTH>(scale))) * x[i];
+        sum += float(q - int(zero_point<W_BITS>(scale))) * x[i];
     }
     return scale * sum;
 }
@@ -428,8 +414,10 @@ chunks(const T* x, const u32* values, const float* scales, const T* bias, T* y, 
 
 
 def chunks(a: Linear, bit_tricks: bool = True) -> Tensor:
-    require_groups_of(32, a.w)
-    rows, warps = 8, 4 if a.w.values.shape[1] > 256 else 1  # short rows would leave most of four warps idle
+    if reason := why_not_groups_of(32, a):
+        raise Unsupported(reason)
+    rows = 8
+    warps = 4 if a.w.values.shape[1] > 256 else 1  # short rows would leave most of four warps idle
     blocks = len(a.x) * ceil_div(len(a.w.values), rows)
     return launch(CHUNKS, a, blocks, 32 * warps, ROWS=rows, WARPS=warps, BIT_TRICKS=bit_tricks)
 
@@ -450,28 +438,28 @@ def chunks(a: Linear, bit_tricks: bool = True) -> Tensor:
 
 FRAGMENTS = Snippet(
     r"""
-constexpr int Bn = 16 * TILES;       // rows of W for each block, which also takes Bm rows of x
-constexpr int OCTETS = Bm / 8;       // of those rows of x
-constexpr int PAIRS = PER_WORD / 2;
+constexpr int BN = 16 * TILES;       // rows of W for each block, which also takes BM rows of x
+constexpr int OCTETS = BM / 8;       // of those rows of x: an mma takes eight
+constexpr int PAIRS = PER_WORD / 2;  // of weights in a word; a pair of inputs fills one register
 constexpr int CHUNK = 4 * PER_WORD;  // weights in 16 bytes
 constexpr u32 BOTH = 0x00010001;     // times a 16-bit pattern: that pattern in both halves
 
 // As `level`, for weights 2i and 2i + 1 of a word at once. In fp16 the last place of 2^10 is worth 1.
 __device__ u32 level_pair(half, u32 word, int i, float scale) {
-    int place = WIDTH == 8 ? 0 : i % 2 * 4;
+    int place = W_BITS == 8 ? 0 : i % 2 * 4;
     u32 powers = BOTH * ((15 + 10 - place) << 10);
-    u32 pair = WIDTH == 8 ? __byte_perm(word, powers, 0x5150 + 0x0202 * i)
-                          : and_or(word >> i / 2 * 8, BOTH * 15 << place, powers);
-    asm("sub.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(powers + (BOTH << place) * zero_point<WIDTH>(scale)));
+    u32 pair = W_BITS == 8 ? __byte_perm(word, powers, 0x5150 + 0x0202 * i)  // bytes 2i and 2i + 1
+                           : and_or(word >> (i / 2 * 8), (BOTH * 15) << place, powers);
+    asm("sub.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(powers + (BOTH << place) * zero_point<W_BITS>(scale)));
     return pair;
 }
 
 // In bf16 it is 2^7, which leaves no room for a byte. Those go through fp32, whose upper half is a bf16.
 __device__ u32 level_pair(bfloat16, u32 word, int i, float scale) {
-    if (WIDTH == 8) {
+    if (W_BITS == 8) {
         u32 low = __float_as_uint(level<8>(word, 2 * i, scale));
         u32 high = __float_as_uint(level<8>(word, 2 * i + 1, scale));
-        return __byte_perm(low, high, 0x7632);
+        return __byte_perm(low, high, 0x7632);  // the upper half of each
     }
     u32 powers = BOTH * ((127 + 7) << 7);
     u32 minus_ones = BOTH * 0xbf80;  // before sm_90, bf16 has a multiply-add but no subtraction
@@ -487,7 +475,7 @@ __device__ void multiply(float (&sums)[OCTETS][4], const u32 (&words)[2][WORDS],
     float unscaled[OCTETS][4] = {};
 #pragma unroll
     for (int pair = 0; pair < WORDS * PAIRS; pair += 2) {
-        u32 a[4];
+        u32 a[4];  // this pair of rows g and g + 8, then the next pair of both
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             a[i] = level_pair(T(), words[i % 2][pair / PAIRS], pair % PAIRS + i / 2, scale[i % 2]);
@@ -497,28 +485,29 @@ __device__ void multiply(float (&sums)[OCTETS][4], const u32 (&words)[2][WORDS],
             mma<T>(unscaled[o], a, inputs[o][pair], inputs[o][pair + 1]);
         }
     }
-    for (int i = 0; i < 4 * OCTETS; i++) {
-        sums[i / 4][i % 4] += scale[i % 4 / 2] * unscaled[i / 4][i % 4];
+    for (int o = 0; o < OCTETS; o++) {
+        for (int i = 0; i < 4; i++) {
+            sums[o][i] += scale[i / 2] * unscaled[o][i];
+        }
     }
 }
 
-// A block's part of y: `rows` rows from m, and Bn columns from n.
+// A block's part of y: `rows` rows from m, and BN columns from n.
 struct Part {
     int m, n, rows;
 
     __device__ Part(int M)
-        : m(blockIdx.x % ceil_div(M, Bm) * Bm), n(blockIdx.x / ceil_div(M, Bm) * Bn), rows(min(M - m, Bm)) {}
+        : m(blockIdx.x % ceil_div(M, BM) * BM), n(blockIdx.x / ceil_div(M, BM) * BN), rows(min(M - m, BM)) {}
 
     // For rung 6: asks L2 for the first LINES lines of each row. Safe even while an earlier kernel writes them.
     template <int LINES>
     __device__ void prefetch(const u32* values, const float* scales, Layout p) const {
         constexpr int LINE = 32;  // words
         i64 row = n + threadIdx.x;
-        if (threadIdx.x < Bn && row < p.N && p.K > 0) {
-            asm volatile("prefetch.global.L2 [%0];" ::"l"(scales + row * p.groups));
+        if (threadIdx.x < BN && row < p.N && p.K > 0) {
+            prefetch_to_l2(scales + row * p.groups);
             for (int i = 0; i < LINES; i++) {
-                int word = min(i * LINE, p.words - 1);
-                asm volatile("prefetch.global.L2 [%0];" ::"l"(values + row * p.words + word));
+                prefetch_to_l2(values + row * p.words + min(i * LINE, p.words - 1));
             }
         }
     }
@@ -526,21 +515,23 @@ struct Part {
     // Adds up the sums of the first WARPS warps, and stores y. The pitch spreads a warp's stores over all banks.
     template <int THREADS>
     __device__ void finish(const float (&sums)[TILES][OCTETS][4], void* shared, const T* bias, T* y, int N) const {
-        auto& of_warp = *static_cast<float(*)[WARPS][Bm][Bn + 4]>(shared);
-        int column = threadIdx.x % Bn;
-        bool stores = threadIdx.x < THREADS / Bn * Bn && n + column < N;
+        auto& of_warp = *static_cast<float(*)[WARPS][BM][BN + 4]>(shared);
+        int column = threadIdx.x % BN;
+        bool stores = threadIdx.x < THREADS / BN * BN && n + column < N;
         float offset = bias && stores ? float(bias[n + column]) : 0.0f;
 #pragma unroll
-        for (int i = 0; i < TILES * OCTETS * 4 && warp_id() < WARPS; i++) {
-            int tile = i / (OCTETS * 4);
-            int o = i / 4 % OCTETS;
-            int row = 8 * o + 2 * (lane_id() % 4) + i % 2;
-            of_warp[warp_id()][row][16 * tile + i % 4 / 2 * 8 + lane_id() / 4] = sums[tile][o][i % 4];
+        for (int tile = 0; tile < TILES && warp_id() < WARPS; tile++) {
+            for (int o = 0; o < OCTETS; o++) {
+                for (int i = 0; i < 4; i++) {  // a fragment holds y transposed
+                    int row = 8 * o + 2 * (lane_id() % 4) + i % 2;
+                    of_warp[warp_id()][row][16 * tile + i / 2 * 8 + lane_id() / 4] = sums[tile][o][i];
+                }
+            }
         }
         __syncthreads();  // every warp's sums are there
 #pragma unroll
-        for (int r = 0; r < Bm; r += THREADS / Bn) {
-            int row = r + threadIdx.x / Bn;
+        for (int r = 0; r < BM; r += THREADS / BN) {
+            int row = r + threadIdx.x / BN;
             if (stores && row < rows) {
                 float sum = offset;
                 for (int warp = 0; warp < WARPS; warp++) {
@@ -558,12 +549,12 @@ struct Part {
 DIRECT = Kernel(
     r"""
 constexpr int STRIDE = WARPS * 4 * CHUNK;  // from a warp's stretch to its next
-constexpr int AHEAD = WIDTH / 4;           // stretches that are loaded before any is used
+constexpr int AHEAD = W_BITS / 4;           // stretches that are loaded before any is used
 
 // One tile a block. The second bound limits the registers: it takes many warps to hide the wait for memory.
 extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE, ceil_div(RESIDENT / OCTETS, WARPS))
 direct(const T* x, const u32* values, const float* scales, const T* bias, T* y, int M, int K, Layout p) {
-    __shared__ float shared[WARPS * Bm * (Bn + 4)];
+    __shared__ float shared[WARPS * BM * (BN + 4)];
     Part part(M);
     part.prefetch<AHEAD * WARPS / 2>(values, scales, p);
     wait_for_earlier_kernels();
@@ -574,24 +565,28 @@ direct(const T* x, const u32* values, const float* scales, const T* bias, T* y, 
         u32 words[AHEAD][2][4];
         float scale[AHEAD][2];
 #pragma unroll
-        for (int i = 0; i < 2 * AHEAD; i++) {
-            // Past the end, the last row or chunk again: its sums are not stored, or its inputs are zeros.
-            u64 n = u32(min(part.n + i % 2 * 8 + lane_id() / 4, p.N - 1));
-            u32 word = min(u32(k + i / 2 * STRIDE) / PER_WORD, p.words - 4);
-            Vec<u32> chunk = Vec<u32>::load_streaming(values + n * u32(p.words) + word);
-            memcpy(words[i / 2][i % 2], &chunk, sizeof(chunk));
-            scale[i / 2][i % 2] = scales[n * u32(p.groups) + word / (GROUP / PER_WORD)];
+        for (int s = 0; s < AHEAD; s++) {
+            for (int r = 0; r < 2; r++) {
+                // Past the end, the last row or chunk again: its sums are not stored, or its inputs are zeros.
+                u64 n = u32(min(part.n + 8 * r + lane_id() / 4, p.N - 1));
+                u32 word = min(u32(k + s * STRIDE) / PER_WORD, p.words - 4);
+                Vec<u32> chunk = Vec<u32>::load_streaming(values + n * u32(p.words) + word);
+                memcpy(words[s][r], &chunk, sizeof(chunk));
+                scale[s][r] = scales[n * u32(p.groups) + word / (GROUP / PER_WORD)];
+            }
         }
 #pragma unroll
         for (int s = 0; s < AHEAD; s++) {
             u32 inputs[OCTETS][4 * PAIRS];
 #pragma unroll
-            for (int i = 0; i < OCTETS * PAIRS; i++) {
-                int row = i / PAIRS * 8 + lane_id() / 4;
-                int offset = s * STRIDE + i % PAIRS * 8;
+            for (int o = 0; o < OCTETS; o++) {
+                int row = 8 * o + lane_id() / 4;
                 const T* from = x + i64(part.m + row) * K + k;
-                Vec<T> eight = row < part.rows && offset < K - k ? Vec<T>::load(from + offset) : Vec<T>{};
-                memcpy(&inputs[i / PAIRS][i % PAIRS * 4], &eight, sizeof(eight));
+                for (int i = 0; i < CHUNK; i += 8) {
+                    int offset = s * STRIDE + i;
+                    Vec<T> eight = row < part.rows && offset < K - k ? Vec<T>::load(from + offset) : Vec<T>{};
+                    memcpy(&inputs[o][i / 2], &eight, sizeof(eight));
+                }
             }
             multiply(sums[0], words[s], scale[s], inputs);
         }
@@ -604,19 +599,24 @@ direct(const T* x, const u32* values, const float* scales, const T* bias, T* y, 
 )
 
 
-def require_tensor_cores(a: Linear) -> None:
-    if not card_of(a.x.device).has_tensor_cores(a.x.dtype):
-        raise Unsupported(f"no tensor cores for {a.x.dtype} here")
+def why_not_tensor_cores(a: Linear) -> str | None:
+    return None if card_of(a.x.device).has_tensor_cores(a.x.dtype) else f"no tensor cores for {a.x.dtype} here"
+
+
+def why_not_direct(a: Linear) -> str | None:
+    return why_not_tensor_cores(a) or why_not_groups_of(512 // a.w.bits, a)  # a quad's 64 bytes
 
 
 def direct(a: Linear, early: bool = False) -> Tensor:
-    require_tensor_cores(a)
-    require_groups_of(512 // a.w.bits, a.w)
-    Bm, resident = 8 if len(a.x) <= 8 else 16, 32  # warps on an SM
-    blocks = ceil_div(len(a.x), Bm) * ceil_div(len(a.w.values), 16)
+    if reason := why_not_direct(a):
+        raise Unsupported(reason)
+    BM = 8 if len(a.x) <= 8 else 16
+    resident = 32  # warps on an SM
+    blocks = ceil_div(len(a.x), BM) * ceil_div(len(a.w.values), 16)
     room = resident * card_of(a.x.device).sm_count
+    # As many warps as fit on the card at once, and have a stretch or so each.
     warps = next((count for count in (16, 8) if blocks * count <= room and 64 * count < a.w.K), 4)
-    return launch(DIRECT, a, blocks, 32 * warps, early=early, Bm=Bm, TILES=1, WARPS=warps, RESIDENT=resident)
+    return launch(DIRECT, a, blocks, 32 * warps, early=early, BM=BM, TILES=1, WARPS=warps, RESIDENT=resident)
 
 
 # ---- Rungs 5 and 6: a pipeline, and an early start ----------------------------------------------------------
@@ -634,21 +634,21 @@ PIPELINED = Kernel(
     r"""
 constexpr int COPIERS = 4 * WARP_SIZE;
 constexpr int THREADS = WARPS * WARP_SIZE + COPIERS;
-constexpr int Bk = WARPS * SLICE * CHUNK;  // of K, in a stage: each multiplying warp takes SLICE chunks
-constexpr int WORDS = STRETCH / CHUNK;     // that a lane has of a stretch
+constexpr int BK = WARPS * SLICE * CHUNK;  // of K, in a stage: each multiplying warp takes SLICE chunks
+constexpr int WORDS = STRETCH / CHUNK;     // that a lane has of a stretch, which lies within one group
 
 // The padding puts the rows that one instruction reads in different banks.
 struct Stage {
-    u32 values[Bn][Bk / PER_WORD + 4];
-    T x[Bm][Bk + CHUNK];
-    float scales[Bn][Bk / SHARING + 1];  // one for each SHARING weights
+    u32 values[BN][BK / PER_WORD + 4];
+    T x[BM][BK + CHUNK];
+    float scales[BN][BK / SHARING + 1];  // one for each SHARING weights
 };
 
-// Starts copying the tile at row `top` and k = `start` of a matrix whose elements each stand for PER_ELEMENT of K.
+// Starts copying the slab at row `top` and k = `start` of a matrix whose elements each stand for PER_ELEMENT of K.
 // One copy covers PER_COPY of K. What lies past `rows` or K becomes zeros.
 template <int PER_ELEMENT, int PER_COPY, class E, int ROWS, int PITCH>
-__device__ void copy_tile(E (&tile)[ROWS][PITCH], const E* from, u32 stride, int top, int rows, u32 start, int K) {
-    constexpr int COLUMNS = Bk / PER_COPY;
+__device__ void copy_slab(E (&slab)[ROWS][PITCH], const E* from, u32 stride, int top, int rows, u32 start, int K) {
+    constexpr int COLUMNS = BK / PER_COPY;
     constexpr int SIZE = ceil_div(PER_COPY, PER_ELEMENT);  // elements in a copy
     int row = threadIdx.x % COPIERS / COLUMNS;
     int column = threadIdx.x % COLUMNS;
@@ -658,7 +658,7 @@ __device__ void copy_tile(E (&tile)[ROWS][PITCH], const E* from, u32 stride, int
 #pragma unroll
     for (int r = 0; r < ROWS; r += COPIERS / COLUMNS) {
         if (row < ROWS - r) {
-            (SIZE == 1 ? cp_async_word : cp_async)(&tile[row + r][column * SIZE], from, r < rows_left);
+            (SIZE == 1 ? cp_async_word : cp_async)(&slab[row + r][column * SIZE], from, r < rows_left);
         }
         from += COPIERS / COLUMNS * stride;
     }
@@ -672,11 +672,12 @@ __device__ void multiply_slice(float (&sums)[TILES][OCTETS][4], const Stage& sta
     int k = warp_id() * SLICE * CHUNK;
     u32 inputs[SLICE / WORDS][OCTETS][WORDS * PAIRS];
 #pragma unroll
-    for (int i = 0; i < SLICE * OCTETS; i++) {
-        int c = i / OCTETS;
-        const T& from = stage.x[i % OCTETS * 8 + lane_id() / 4][k + c * CHUNK + lane_id() % 4 * PER_WORD];
-        InputsOfWord loaded = reinterpret_cast<const InputsOfWord&>(from);
-        memcpy(&inputs[c / WORDS][i % OCTETS][c % WORDS * PAIRS], &loaded, sizeof(loaded));
+    for (int c = 0; c < SLICE; c++) {  // chunk c is word c % WORDS of stretch c / WORDS
+        for (int o = 0; o < OCTETS; o++) {
+            const T& from = stage.x[8 * o + lane_id() / 4][k + c * CHUNK + lane_id() % 4 * PER_WORD];
+            InputsOfWord loaded = reinterpret_cast<const InputsOfWord&>(from);
+            memcpy(&inputs[c / WORDS][o][c % WORDS * PAIRS], &loaded, sizeof(loaded));
+        }
     }
 #pragma unroll
     for (int tile = 0; tile < TILES; tile++) {
@@ -712,8 +713,8 @@ pipelined(const T* x, const u32* values, const float* scales, const T* bias, T* 
     wait_for_earlier_kernels();
 
     float sums[TILES][OCTETS][4] = {};
-    int steps = ceil_div(K, Bk);
-    if (__shfl_sync(ALL_LANES, warp_id(), 0) < WARPS) {  // the shuffle shows that whole warps branch together
+    int steps = ceil_div(K, BK);
+    if (uniform_warp_id() < WARPS) {
         for (u32 step = 0; step < steps; step++) {
             hand_over();  // this step's stage is whole
             multiply_slice(sums, stages[step % STAGES]);
@@ -727,9 +728,9 @@ pipelined(const T* x, const u32* values, const float* scales, const T* bias, T* 
             }
             if (step < steps) {
                 Stage& to = stages[step % STAGES];
-                copy_tile<PER_WORD, CHUNK>(to.values, values, p.words, part.n, p.N, step * Bk, K);
-                copy_tile<GROUP, SHARING>(to.scales, scales, p.groups, part.n, p.N, step * Bk, K);
-                copy_tile<1, 8>(to.x, x, K, part.m, M, step * Bk, K);
+                copy_slab<PER_WORD, CHUNK>(to.values, values, p.words, part.n, p.N, step * BK, K);
+                copy_slab<GROUP, SHARING>(to.scales, scales, p.groups, part.n, p.N, step * BK, K);
+                copy_slab<1, 8>(to.x, x, K, part.m, M, step * BK, K);
             }
             cp_async_commit();
         }
@@ -743,38 +744,40 @@ pipelined(const T* x, const u32* values, const float* scales, const T* bias, T* 
 
 
 def pipelined(a: Linear, early: bool = False) -> Tensor:
-    require_tensor_cores(a)
-    require_groups_of(32, a.w)
+    if reason := why_not_tensor_cores(a) or why_not_groups_of(32, a):
+        raise Unsupported(reason)
     M, N, card = len(a.x), len(a.w.values), card_of(a.x.device)
-    Bm, warps, chunk, stages = 8 if M <= 8 else 16, 8, 128 // a.w.bits, 3 if card.arch >= 80 else 2
+    warps, chunk, group = 8, 128 // a.w.bits, a.w.group_size
+    BM = 8 if M <= 8 else 16
+    stages = 3 if card.arch >= 80 else 2
 
     def ring_bytes(tiles: int, chunks: int) -> int:
-        Bk = warps * chunks * chunk
-        a_row = 16 * (Bk // chunk + 1) + 4 * (Bk // math.gcd(a.w.group_size, Bk) + 1)
-        return stages * (16 * tiles * a_row + 2 * Bm * (Bk + chunk))
+        BK = warps * chunks * chunk
+        row_of_w = 16 * (BK // chunk + 1) + 4 * (BK // math.gcd(group, BK) + 1)  # values and scales, as in Stage
+        return stages * (16 * tiles * row_of_w + 2 * BM * (BK + chunk))
 
-    # The fewest waves of blocks that fit, and then the fewest tiles that need no more waves.
-    most = max(tiles for tiles in range(1, 9) if ring_bytes(tiles, 2) <= card.shared_limit)
-    per_sm = max(1, ceil_div(ceil_div(M, Bm) * ceil_div(N, 16), card.sm_count))
-    tiles = ceil_div(per_sm, ceil_div(per_sm, most))
-    chunks = 4 if tiles <= 4 and ring_bytes(tiles, 4) <= card.shared_limit else 2
+    most_tiles = max(tiles for tiles in range(1, 9) if ring_bytes(tiles, 2) <= card.shared_limit)
+    tiles_an_sm = max(1, ceil_div(ceil_div(M, BM) * ceil_div(N, 16), card.sm_count))
+    waves = ceil_div(tiles_an_sm, most_tiles)  # of blocks, one after the other
+    tiles = ceil_div(tiles_an_sm, waves)
+    chunks = 4 if tiles <= 4 and ring_bytes(tiles, 4) <= card.shared_limit else 2  # in a warp's slice
+    sums_bytes = 4 * warps * BM * (16 * tiles + 4)  # for `finish`
     # Half of an SM's memory at least, or blocks that start early crowd onto the first SMs to have room.
-    shared = max(ring_bytes(tiles, chunks), 4 * warps * Bm * (16 * tiles + 4), card.shared_limit // 2)
-    stretch, sharing = (math.gcd(a.w.group_size, count * chunks * chunk) for count in (1, warps))
-    sizes = {"Bm": Bm, "TILES": tiles, "WARPS": warps, "SLICE": chunks, "STRETCH": stretch, "SHARING": sharing}
-    blocks = ceil_div(M, Bm) * ceil_div(N, 16 * tiles)
-    return launch(PIPELINED, a, blocks, 32 * (warps + 4), shared=shared, early=early, STAGES=stages, **sizes)
+    shared = max(ring_bytes(tiles, chunks), sums_bytes, card.shared_limit // 2)
+    sizes = {"BM": BM, "TILES": tiles, "WARPS": warps, "SLICE": chunks, "STAGES": stages}
+    sizes |= {"STRETCH": math.gcd(group, chunks * chunk), "SHARING": math.gcd(group, warps * chunks * chunk)}
+    blocks = ceil_div(M, BM) * ceil_div(N, 16 * tiles)
+    return launch(PIPELINED, a, blocks, 32 * (warps + 4), shared=shared, early=early, **sizes)
 
 
 def early(a: Linear) -> Tensor:
     """Rung 4 starts faster, and wins while x is small."""
-    suits_direct = len(a.x) <= 2 and a.w.group_size * a.w.bits % 512 == 0
-    return (direct if suits_direct else pipelined)(a, early=True)
+    return (direct if len(a.x) <= 2 and not why_not_direct(a) else pipelined)(a, early=True)
 
 
 def dequantized(a: Linear) -> Tensor:
     """With many rows the arithmetic is the limit, and it is cheaper to unpack each weight only once."""
-    return dispatch.linear(a.x[:, : a.w.K], dequantize(a.w, a.x.dtype), a.bias)
+    return dispatch.linear(a.x[:, : a.w.K], a.w.dequantize(a.x.dtype), a.bias)
 
 
 # ---- The recipe's function ----------------------------------------------------------------------------------
@@ -782,24 +785,13 @@ def dequantized(a: Linear) -> Tensor:
 
 def arrange(x: Tensor, packed: QuantizedWeight, bias: Tensor | None) -> Linear:
     """Checks the arguments of kc.quantized_linear, and brings them into the form that the rungs take."""
-    if not isinstance(packed, QuantizedWeight):
-        raise TypeError(f"packed must come from quantize_weight, not be a {type(packed).__name__}")
-    check_floats(x=x, **({} if bias is None else {"bias": bias}))
-    check_tensors(x=x, packed=packed.values)
-    N, K = packed.shape
-    if check_shapes(x=(x, "... K"))["K"] != K:
-        raise ValueError(f"x [..., K] has K = {x.shape[-1]}, but packed has K = {K}")
-    if bias is not None and bias.shape != (N,):
-        raise ValueError(f"bias must have shape [{N}], as packed has N = {N}, not {list(bias.shape)}")
-    rows = x.reshape(math.prod(x.shape[:-1]), K)
-    if K % 8:
-        rows = torch.nn.functional.pad(rows, (0, -K % 8))
-    return Linear(dense(rows), packed, None if bias is None else dense(bias))
+    check_linear(x, packed, bias)
+    return Linear(padded_rows(as_matrix(x), 8), packed, None if bias is None else dense(bias))
 
 
 def best_rung(a: Linear) -> Callable[[Linear], Tensor]:
-    rung, most_rows = (early, 128) if card_of(a.x.device).has_tensor_cores(a.x.dtype) else (chunks, 16)
-    return rung if len(a.x) <= most_rows and a.w.group_size % 32 == 0 else dequantized
+    rung, most_rows = (chunks, 16) if why_not_tensor_cores(a) else (early, 128)
+    return dequantized if len(a.x) > most_rows or why_not_groups_of(32, a) else rung
 
 
 def quantized_linear(x: Tensor, packed: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
@@ -808,7 +800,7 @@ def quantized_linear(x: Tensor, packed: QuantizedWeight, bias: Tensor | None = N
     return best_rung(a)(a).view(*x.shape[:-1], len(packed.values))
 
 
-# ---- What the rounding costs --------------------------------------------------------------------------------
+# ---- Study: what the rounding costs -------------------------------------------------------------------------
 
 
 def rounding_error(session: Session) -> Iterator[Finding]:
@@ -831,9 +823,16 @@ def rounding_error(session: Session) -> Iterator[Finding]:
 
 
 def inputs(
-    T: torch.dtype, device: torch.device, M: int, N: int, K: int, bits: int, group: int = 128, bias: bool = False
+    dtype: torch.dtype,
+    device: torch.device,
+    M: int,
+    N: int,
+    K: int,
+    bits: int,
+    group: int = 128,
+    bias: bool = False,
 ) -> tuple[Linear]:
-    x, weight, offsets = (torch.randn(shape, dtype=T, device=device) for shape in ((M, K), (N, K), (N,)))
+    x, weight, offsets = (torch.randn(shape, dtype=dtype, device=device) for shape in ((M, K), (N, K), (N,)))
     packed = quantize_weight(weight, bits=bits, group_size=group)
     return (arrange(x, packed, offsets if bias else None),)
 
@@ -845,19 +844,7 @@ def work(a: Linear) -> Work:
 
 def cublas(a: Linear) -> Callable[[], Tensor]:
     """The same weights, held in x's dtype."""
-    return partial(torch.nn.functional.linear, a.x[:, : a.w.K], dequantize(a.w, a.x.dtype), a.bias)
-
-
-def torch_int4(a: Linear) -> Callable[[], Tensor]:
-    """The same 4-bit values in torch's layout, which holds w = scale * (q - 8) + offset."""
-    x, w, bias = a
-    if w.bits != 4 or x.dtype != torch.bfloat16 or bias is not None:
-        raise Unsupported("takes only INT4 weights and bf16 inputs, with no bias")
-    pairs = [(w.values >> 4 * i & 15) << 4 | w.values >> 16 + 4 * i & 15 for i in range(4)]
-    values = torch._convert_weight_to_int4pack(torch.stack(pairs, -1).flatten(1).to(torch.uint8), 8)
-    offsets = (8 - (w.scales.view(torch.int32) & 15)) * w.scales
-    table = torch.stack([w.scales.T, offsets.T], -1).to(x.dtype).contiguous()
-    return partial(torch._weight_int4pack_mm, x, values, w.group_size, table)
+    return partial(torch.nn.functional.linear, a.x[:, : a.w.K], a.w.dequantize(a.x.dtype), a.bias)
 
 
 LADDER = Ladder(
@@ -873,7 +860,7 @@ LADDER = Ladder(
         Rung("pipelined", "x reused, warps that copy", pipelined),
         Rung("early", "mma or pipelined, started early", early),
     ],
-    peers=[Peer("cuBLAS, unpacked", cublas), Peer("torch int4pack_mm", torch_int4)],
+    peers=[Peer("cuBLAS, unpacked", cublas), Peer("torch int4pack_mm", lambda a: torch_int4(*a))],
     checks=[
         Case(torch.float16, M=1, N=37, K=576, bits=4, bias=True),
         Case(torch.bfloat16, M=19, N=50, K=1099, bits=4, group=32),

@@ -146,7 +146,7 @@ def test_k_of_zero_gives_zeros_or_the_bias(device, dtype):
 @pytest.mark.parametrize("view", ["contiguous", "transposed", "sliced"])
 def test_neither_layout_of_b_is_copied(view):
     b = as_view(randn(64, 48), view)
-    assert recipe.arrange(randn(32, 64), b, None, b.dtype).b.data_ptr() == b.data_ptr()
+    assert recipe.checked_matmul(randn(32, 64), b).b.data_ptr() == b.data_ptr()
 
 
 @pytest.mark.parametrize(
@@ -157,10 +157,10 @@ def test_neither_layout_of_b_is_copied(view):
         ("sm_90", torch.bfloat16, 512, 64, "tensor_cores"),
         ("sm_90", torch.bfloat16, 32, 64, "gemv_mma"),
         ("sm_90", torch.float32, 32, 64, "gemv"),
-        ("sm_90", torch.float16, 512, 63, "register_tiles"),
-        ("sm_90", torch.float32, 512, 64, "register_tiles"),
+        ("sm_90", torch.float16, 512, 63, "warp_tiles"),
+        ("sm_90", torch.float32, 512, 64, "warp_tiles"),
         ("sm_75", torch.float16, 512, 64, "tensor_cores"),
-        ("sm_75", torch.bfloat16, 512, 64, "register_tiles"),
+        ("sm_75", torch.bfloat16, 512, 64, "warp_tiles"),
     ],
 )
 def test_the_rung_fits_the_card_and_the_input(arch, dtype, M, K, kernel):

@@ -58,7 +58,7 @@ def fused_many(x, parameters):
     """The public functions never choose this rung, so it is called directly."""
     gamma, *beta, weight, bias = parameters
     norm = recipe.Norm(x, gamma, beta[0] if beta else None, 1e-5 if beta else 1e-6)
-    return run_guarded(recipe.fused_many, norm, recipe.gemm.Gemm(x, weight, True, bias, x.dtype))
+    return run_guarded(recipe.fused_many, norm, recipe.Gemm(x, weight, True, bias, x.dtype))
 
 
 def kernels_of(x, parameters):
@@ -191,7 +191,7 @@ def test_k_of_zero_gives_the_bias(device):
 
 @pytest.mark.parametrize(
     ("M", "K", "kernels"),
-    [(1, 768, ["fused_few"]), (512, 768, ["on_chip", "specialised"]), (1, 767, ["passes", "register_tiles"])],
+    [(1, 768, ["fused_few"]), (512, 768, ["on_chip", "specialised"]), (1, 767, ["passes", "warp_tiles"])],
 )
 def test_fusion_is_chosen_where_it_pays(M, K, kernels):
     x = randn(M, K)
