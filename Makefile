@@ -11,7 +11,7 @@ cookbook = $(call with_packages) -m kernel_cookbook
 pytest = $(call with_packages,--tests) -m pytest -n $(JOBS) --maxprocesses 8 --dist worksteal --recipes "$(K)"
 flags = $(if $(ARCH),--arch $(ARCH)) $(ARGS)
 
-.PHONY: help doctor run run-all check compile sanitize test test-gpu lint publish
+.PHONY: help doctor run run-all report profile check compile sanitize test test-gpu lint publish
 
 help: ## list the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
@@ -26,8 +26,14 @@ doctor: ## check the GPU, its driver and the packages; install nothing
 run: ## run recipes one after another, with their full tables
 	$(cookbook) run --recipes "$(K)" $(flags)
 
-run-all: ## verify and time every rung; end with one table and out/results.json
+run-all: ## verify and time every rung; end with one table, out/results.json and out/report.html
 	$(cookbook) run-all --recipes "$(K)" $(flags)
+
+report: ## make out/report.html again; ARGS=docs/results/results.json makes it of the published run
+	$(cookbook) report $(ARGS)
+
+profile: ## run one rung under Nsight Compute, as in K=01 ARGS="--rung mma" (needs a GPU)
+	$(cookbook) profile $(or $(K),01) $(ARGS)
 
 check: ## verify every rung on small cases; time nothing
 	$(cookbook) run-all --recipes "$(K)" --check $(flags)
@@ -49,5 +55,5 @@ lint: ## run ruff and mypy (install them first)
 	$(call with_packages,--tests) -m ruff format --check
 	$(call with_packages,--tests) tools/typecheck.py
 
-publish: ## rewrite the figures in the docs; ARGS=out/results.json first merges that run into docs/results
+publish: ## rewrite the docs' figures and pictures; ARGS=out/results.json first merges that run into docs/results
 	$(call with_packages) tools/publish.py $(ARGS)

@@ -63,6 +63,27 @@ def run_all(parser: Parser, arguments: Sequence[str]) -> int:
     return report.run_all(recipes, options)
 
 
+def report(parser: Parser, arguments: Sequence[str]) -> int:
+    """make the HTML page of a results file, as run-all does"""
+    parser.add_argument("results", nargs="?", type=Path, help="default: results.json in the folder of --out")
+    parser.add_argument("--out", type=Path, default=Path("out"), help="folder for report.html")
+    options = parser.parse_args(arguments)
+    _require_torch()
+    from .bench import display
+    from .bench.report import make_page
+
+    return make_page(options.results or options.out / "results.json", options.out, display.make_console())
+
+
+def profile(parser: Parser, arguments: Sequence[str]) -> int:
+    """run one rung under Nsight Compute, and show its hottest lines (needs a GPU)"""
+    _require_torch()
+    from .bench.profile import add_flags, profile
+
+    add_flags(parser)
+    return profile(parser.parse_args(arguments))
+
+
 def generate(parser: Parser, arguments: Sequence[str]) -> int:
     """continue a text with a real model, on the cookbook's kernels alone"""
     _require_torch()
@@ -106,6 +127,8 @@ COMMANDS: dict[str, Callable[[Parser, Sequence[str]], int]] = {
     "list": list_recipes,
     "run": run,
     "run-all": run_all,
+    "report": report,
+    "profile": profile,
     "generate": generate,
     "doctor": doctor,
     "sanitize": sanitize,

@@ -16,7 +16,7 @@ REFUSED, INTERRUPTED, PIPE_CLOSED = 2, 130, 141  # exit statuses; 1 means a wron
 
 # torch, cuBLAS, cuDNN, CuPy and the driver each have their own class of error for it.
 NO_GPU_MEMORY = re.compile(r"out.of.memory|STATUS_ALLOC_FAILED|cudaErrorMemoryAllocation", re.IGNORECASE)
-NO_MEMORY = re.compile(r"can't allocate memory|not enough memory|size calculation overflowed|multiplication overflow")
+NO_MEMORY = re.compile(r"can.t allocate memory|not enough memory|(size calculation|multiplication) overflow")
 SMALLER = "choose a smaller --shape or model, or leave out --full"
 
 

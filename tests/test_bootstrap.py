@@ -23,3 +23,12 @@ def test_cupy_matches_torchs_cuda(torch_cuda, cupy):
     lines = runpy.run_path(str(SCRIPT))["requirements_for"](torch_cuda, tests=False)
     assert [line.split(">")[0] for line in lines if "cupy" in line] == [cupy]
     assert sum("nvrtc" in line for line in lines) == 1
+
+
+@pytest.mark.parametrize(
+    ("driver", "windows", "words"),
+    [(None, True, ""), (13, False, ""), (12, False, "torch<2.11"), (12, True, "cu128"), (13, True, "cu130")],
+)
+def test_torch_matches_the_driver(driver, windows, words):
+    arguments = runpy.run_path(str(SCRIPT))["torch_build_for"](driver, windows)
+    assert "".join(arguments).rpartition("/")[2] == words
