@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .inputs import as_matrix, check_dtype, check_floats, check_shapes, check_tensors
+from .inputs import as_matrix, check_dtype, check_extents, check_floats, check_shapes, check_tensors
 
 
 class Quantized(NamedTuple):
@@ -31,6 +31,7 @@ def checked_linear(
     """Takes the arguments of kc.scaled_linear."""
     check_tensors(x_q=x_q, x_scale=x_scale, w_q=w_q, w_scale=w_scale)
     check_shapes(x_q=(x_q, "... K"), w_q=(w_q, "N K"))
+    check_extents(x_q=x_q, w_q=w_q)
     if bias is not None:
         check_tensors(x_q=x_q, bias=bias)
         check_floats(bias=bias)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .inputs import as_rows, check_floats, check_shapes, dense, dense_rows, rows_aligned
+from .inputs import as_rows, check_extents, check_floats, check_shapes, dense, dense_rows, rows_aligned
 
 
 class Gemm(NamedTuple):
@@ -31,6 +31,7 @@ class Gemm(NamedTuple):
 def checked_matmul(a: Tensor, b: Tensor) -> Gemm:
     check_floats(a=a, b=b)
     check_shapes(a=(a, "M K"), b=(b, "K N"))
+    check_extents(a=a, b=b)
     return _laid_out(a, b, None, a.dtype)
 
 
@@ -38,6 +39,7 @@ def checked_linear(x: Tensor, weight: Tensor, bias: Tensor | None, out_dtype: to
     """With out_dtype=torch.float32, the sums of 16-bit inputs come back unrounded."""
     check_floats(x=x, weight=weight)
     check_shapes(x=(x, "... K"), weight=(weight, "N K"))
+    check_extents(x=x, weight=weight)
     if bias is not None:
         check_floats(x=x, bias=bias)
         check_shapes(weight=(weight, "N K"), bias=(bias, "N"))

@@ -10,6 +10,7 @@ import torch
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 INDEX_DTYPES = (torch.int32, torch.int64)
 VECTOR_BYTES = 16
+MAX_EXTENT = 2**31 - 2**20  # kernels count along a dimension in 32 bits, and may step some tiles past its end
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -90,6 +91,13 @@ def _sizes(*shapes: tuple[str, tuple[int, ...], str]) -> dict[str, int]:
                     f" but {seen_in[label]} has {label} = {sizes[label]}"
                 )
     return sizes
+
+
+def check_extents(**matrices: torch.Tensor) -> None:
+    """Seen as a matrix [..., K], none has more than MAX_EXTENT rows or columns."""
+    for name, x in matrices.items():
+        if x.numel() > MAX_EXTENT and max(x.shape[-1], x.numel() // x.shape[-1]) > MAX_EXTENT:
+            raise ValueError(f"{name} {list(x.shape)} has more than {MAX_EXTENT} rows or columns: split it")
 
 
 def check_number(name: str, value: object) -> float:

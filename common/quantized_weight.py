@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .inputs import ceil_div, check_counts, check_dtype, check_floats, check_shapes, check_tensors
+from .inputs import ceil_div, check_counts, check_dtype, check_extents, check_floats, check_shapes, check_tensors
 from .loader import load_recipe
 from .memory import empty
 
@@ -54,6 +54,7 @@ def empty_for(weight: Tensor, bits: int, group_size: int | None) -> QuantizedWei
     """Checks the arguments of kc.quantize_weight, and allocates its result."""
     check_floats(weight=weight)
     check_shapes(weight=(weight, "N K"))
+    check_extents(weight=weight)
     check_counts(1, bits=bits, **({} if group_size is None else {"group_size": group_size}))
     if bits not in (4, 8):
         raise ValueError(f"bits must be 4 or 8, not {bits}")

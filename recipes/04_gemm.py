@@ -29,8 +29,8 @@ Limits    No batches and no TF32. Rungs 6 to 10 need the rows of A and B to be w
           5 takes all the rest, at fp32's speed. Rungs 9 and 10 need B as [N, K]. K is never split between blocks,
           so a small C with a long K leaves much of the GPU idle. On an H100, cuBLAS is well ahead in 16 bits: it
           uses wgmma and TMA, which these portable kernels leave to recipe 10.
-Try       1. Delete the second barrier of rung 2, and run with --simulate: it names the race.
-          2. Set PAD to 0 in rung 4, and run with --lines: the transposing store to shared memory gains conflicts.
+Try       1. In `shared_tiles`, delete the second barrier, and run with --simulate: it names the race.
+          2. Set PAD to 0 in rung 4, and run with --lines: the transposing store's bank conflicts triple.
           3. In `multiply_tile`, wait with STAGES - 1 in place of STAGES - 2. A GPU may well still give the right
              answer; --simulate stops at the first read of a slab that is in flight.
 """

@@ -27,8 +27,10 @@ Paper     [1] Milakov, Gimelshein 2018, Online normalizer calculation for softma
 Limits    The last dimension only, and no backward pass. A row that holds NaN or +inf, or only -inf, gives NaN, as
           in torch. What does not fit in one block's shared memory is read twice; on an H100, production kernels
           spread such a row over the shared memory of a cluster of blocks.
-Try       1. In `safe`, use 0.0f for m. The ladder still passes, and the overflow study fails.
-          2. In `shift_for`, return m. Rungs 3, 4 and 6, which keep a running m, give NaN on the masked case.
+Try       1. In `safe`, set m to 0.0f after its loop, and run with --check: the ladder still passes, and the
+             overflow study fails.
+          2. In `shift_for`, return m, and run with --check. Rungs 3, 4 and 6, which keep a running m, give NaN
+             where a thread has seen no finite value yet, as in the masked case.
           3. Run with --arch sm_75 --shape rows=2,width=64000. Half of such a row fits in a T4's shared memory, so
              rung 4 reads one and a half times what it writes.
 """

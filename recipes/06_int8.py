@@ -32,8 +32,8 @@ Limits    The fused rung takes no zero points. K is padded to a multiple of 16 b
           outliers into the weights beforehand (SmoothQuant). On an H100, recipe 12's wgmma is faster.
 Try       1. In `dequantize`, delete `K * Zx * Zw`, and run with --check: the case with zero points fails.
           2. In `place_of`, return `row` unchanged and run with --check: the sums land in the wrong columns.
-          3. In `outliers`, plant the large value in a whole column, x[:, 0], as real models do. In the study's
-             table, a scale for each row no longer helps.
+          3. In `outliers`, plant the large value in a whole column, x[:, 0], as real models do, and run with
+             --check: in the study's table, a scale for each row no longer helps.
 """
 
 import math

@@ -37,7 +37,8 @@ Limits    Forward only, over the last dimension, with no residual added. Squares
           Rung 3 is as fast as recipe 04's GEMM, which on an H100 is well behind cuBLAS: hence rungs 6 and 7.
 Try       1. In `measure`, change `(x - s.mean) * (x - s.mean)` to `x * x - s.mean * s.mean`, the one-pass formula,
              and run with --check: LayerNorm fails where the mean is large.
-          2. In `fused_few`, halve BN. Twice as many blocks repeat the norm: with --simulate, more bytes are read.
+          2. In the launcher `fused_few`, halve BN, and run with --simulate. Twice as many blocks repeat the norm,
+             and rung 4 reads a third more bytes.
 """
 
 from collections.abc import Callable
@@ -50,6 +51,7 @@ from kernel_cookbook.gemm import Gemm, checked_linear
 from kernel_cookbook.inputs import (
     as_rows,
     ceil_div,
+    check_extents,
     check_float32,
     check_floats,
     check_shapes,
@@ -550,6 +552,7 @@ def checked_norm(x: Tensor, eps: float, **parameters: Tensor) -> Norm:
     """`parameters` are gamma and, for LayerNorm, beta."""
     check_floats(x=x, **parameters)
     check_shapes(x=(x, "... K"), **{name: (tensor, "K") for name, tensor in parameters.items()})
+    check_extents(x=x)
     if (eps := check_float32("eps", eps)) < 0:
         raise ValueError(f"eps must be 0 or more, not {eps}")
     beta = dense(parameters["beta"]) if "beta" in parameters else None

@@ -29,10 +29,10 @@ Paper     [1] Maddison, Tarlow, Minka 2014, A* Sampling, section 2 (Gumbel-max) 
 Limits    Of equal logits the lower id is ahead, so top-k keeps exactly k. A logit of -inf or NaN is masked and
           never drawn; a row with nothing else gives id 0. Only the first race uses more than one block a row. The
           time of top-p varies with the draw: about 1 + ln(1 / p) rounds. No repetition penalties or min-p.
-Try       1. In `gumbel`, return `-e`, without the last logarithm, and run it. Every id still lies in the kept
-             set, so the ladder passes; the chi-square study fails.
-          2. Run with --simulate --shape top_k=0,top_p=0.01: the bytes that the last two rungs read grow with
-             the rounds they need, and those of bisection do not.
+Try       1. In `gumbel`, return `-e`, without the last logarithm, and run with --check. Every id still lies in
+             the kept set, so the ladder passes; the chi-square study fails.
+          2. Run with --simulate --shape top_k=0,top_p=0.95, and then with 0.01: the bytes that the last two rungs
+             read grow with the rounds that they need, and those of bisection do not.
 """
 
 import math

@@ -32,9 +32,9 @@ Limits    Those two cases first unpack all of W into x's dtype, and are slower t
 Try       1. In `level_pair` for half, change `i / 2 * 8` to `i / 2 * 4`, and run with --check: lanes now hold the
              wrong nibbles for their inputs, and rungs 4 to 6 fail INT4 in fp16.
           2. In `Stage`, change the padding of `values` from 4 words to 0, and run with --simulate: the eight rows
-             of an ldmatrix share their banks, and the conflicts show in the table.
-          3. In `rounding_error`, raise the outlier from 30 to 300. With one group a row, INT4 rounds all other
-             weights to 0, and the error of y is 100%.
+             of an ldmatrix share their banks, and rung 5's conflicts grow more than tenfold.
+          3. In `rounding_error`, raise the outlier from 30 to 300, and run with --check. With one group a row,
+             INT4 rounds all other weights to 0, and the error of y is 100%.
 """
 
 import math
