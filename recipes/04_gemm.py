@@ -24,7 +24,7 @@ Paper     [1] Volkov, Demmel 2008, Benchmarking GPUs to Tune Dense Linear Algebr
               WM x WN      a warp     registers        TM x TN sums a lane     16 x 8 mma fragments
 
           There are three ladders, each a sitting's reading: fp32 (rungs 1 to 5), 16 bits (6 to 8), and a few
-          rows (9 and 10, after rung 8 for contrast). Rung 3 is the Idea with nothing added.
+          rows (9 and 10, after rung 8 for contrast). Rung 3 holds the main idea in its plainest form.
 Limits    No batches and no TF32. Rungs 6 to 10 need the rows of A and B to be whole, aligned 16-byte vectors; rung
           5 takes all the rest, at fp32's speed. Rungs 9 and 10 need B as [N, K]. K is never split between blocks,
           so a small C with a long K leaves much of the GPU idle. On an H100, cuBLAS is well ahead in 16 bits: it
@@ -751,7 +751,7 @@ __device__ void multiply_add(float (&sums)[SUMS], const Vec<T> (&A)[ROWS], Vec<T
 #endif
 }
 
-// The 1 asks for only one block an SM. Without it the compiler saves registers by waiting for each load in turn.
+// The 1 says that one block an SM will do. Without it the compiler saves registers by waiting for each load.
 extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE, 1)
 gemv(const T* __restrict__ a, const T* __restrict__ b, const T* bias, OUT* c, Problem p) {
     __shared__ float shares[WARPS][BM][BN];

@@ -17,13 +17,14 @@ Idea      Round each group of a row to evenly spaced levels. The integers become
 Paper     [1] Kim, Henry, Fahim, Awadalla 2022, Who Says Elephants Can't Run   https://arxiv.org/abs/2211.10017
           [2] Frantar, Castro, Chen, Hoefler, Alistarh 2024, MARLIN            https://arxiv.org/abs/2408.11743
 
-              symbol        variable   rungs 2 to 4          rung 5 (rung 6 is one of the two)
+              symbol        variable   rungs 2 to 4          rung 5
               q             values     global, registers     global, shared memory, registers
               scale, zero   scales     global, registers     global, shared memory, registers
               q - zero      level      registers only        registers only
 
-          The conversion and the order within a word are from [1]. Unlike [2], we keep W in plain rows, which
-          also serve the dot products of recipes 08 and 14, and scale the sums, so no weight is rounded twice.
+          Rung 6 launches the kernel of rung 4 or 5. The conversion and the order within a word are from [1].
+          Unlike [2], we keep W in plain rows, which also serve the dot products of recipes 08 and 14, and scale
+          the sums, so no weight is rounded twice.
 Borrows   From recipe 04 or 10: the linear layer, for many rows and for group sizes that are no multiple of 32.
 Limits    Those two cases first unpack all of W into x's dtype, and are slower than unquantised weights. So is
           16-bit x from about 64 rows, where bytes no longer set the pace, and fp32 x beyond a few rows: it has
@@ -56,7 +57,7 @@ from kernel_cookbook.quantized_weight import QuantizedWeight, check_linear, empt
 import torch
 from torch import Tensor
 
-THREADS = 256  # threads, in the kernels that give each its own output
+THREADS = 256  # in a block of the kernels that give each thread its own output
 
 
 class Linear(NamedTuple):
@@ -426,13 +427,13 @@ def chunks(a: Linear, bit_tricks: bool = True) -> Tensor:
 # Rung 3 spends three instructions a weight, for every row of x. Here two instructions unpack two weights, and an
 # mma multiplies 256 of them by 8 rows of x. W is the mma's A and x its B, so what comes out is y transposed.
 #
-# The mma expects lane t of a quad to hold k = 2t, 2t + 1, 2t + 8, 2t + 9. But a sum does not care about its order:
-# any four k will do, if the lane holds the same four of x. So a lane just takes neighbours, with no shuffle:
+# Four lanes, a quad, share a row. The mma expects lane t of them to hold k = 2t, 2t + 1, 2t + 8, 2t + 9. But a sum
+# does not care about its order: any four k will do, if the lane holds the same four of x. So it takes neighbours:
 #
-#                    lane 4g    lane 4g+1   lane 4g+2   lane 4g+3
-#      W, row g    [ 16 bytes  | 16 bytes  | 16 bytes  | 16 bytes  ]      A tile is 16 rows of W. The quad's
-#      W, row g+8  [ 16 bytes  | 16 bytes  | 16 bytes  | 16 bytes  ]      stretch of K lies within one group, so
-#      x, row g    [ 32 inputs | 32 inputs | 32 inputs | 32 inputs ]      its sum is scaled once.
+#                    lane 4j    lane 4j+1   lane 4j+2   lane 4j+3
+#      W, row j    [ 16 bytes  | 16 bytes  | 16 bytes  | 16 bytes  ]      A tile is 16 rows of W. The quad's
+#      W, row j+8  [ 16 bytes  | 16 bytes  | 16 bytes  | 16 bytes  ]      stretch of K lies within one group, so
+#      x, row j    [ 32 inputs | 32 inputs | 32 inputs | 32 inputs ]      its sum is scaled once.
 #
 # The warps of a block share their tiles and split K. Otherwise there would be too few warps to fill the card.
 
@@ -463,7 +464,7 @@ __device__ u32 level_pair(bfloat16, u32 word, int i, float scale) {
     }
     u32 powers = BOTH * ((127 + 7) << 7);
     u32 minus_ones = BOTH * 0xbf80;  // before sm_90, bf16 has a multiply-add but no subtraction
-    u32 pair = and_or(word >> 4 * i, BOTH * 15, powers);
+    u32 pair = and_or(word >> (4 * i), BOTH * 15, powers);
     asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(pair) : "r"(powers + BOTH * zero_point<4>(scale)), "r"(minus_ones));
     return pair;
 }
@@ -475,7 +476,7 @@ __device__ void multiply(float (&sums)[OCTETS][4], const u32 (&words)[2][WORDS],
     float unscaled[OCTETS][4] = {};
 #pragma unroll
     for (int pair = 0; pair < WORDS * PAIRS; pair += 2) {
-        u32 a[4];  // this pair of rows g and g + 8, then the next pair of both
+        u32 a[4];  // this pair of rows j and j + 8, then the next pair of both
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             a[i] = level_pair(T(), words[i % 2][pair / PAIRS], pair % PAIRS + i / 2, scale[i % 2]);
@@ -684,7 +685,7 @@ __device__ void multiply_slice(float (&sums)[TILES][OCTETS][4], const Stage& sta
         u32 words[SLICE / WORDS][2][WORDS];
 #pragma unroll
         for (int c = 0; c < SLICE; c += 2) {
-            u32 r[4];  // rows g and g + 8 of chunk c, and then of chunk c + 1
+            u32 r[4];  // rows j and j + 8 of chunk c, and then of chunk c + 1
             ldmatrix(r, &stage.values[16 * tile + lane_id() % 16][k / PER_WORD + 4 * (c + lane_id() / 16)]);
             for (int i = 0; i < 4; i++) {
                 words[(c + i / 2) / WORDS][i % 2][(c + i / 2) % WORDS] = r[i];
