@@ -4,6 +4,7 @@ Usage: bootstrap.py [--tests] [--no-install]. It uses the standard library alone
 """
 
 import ctypes
+import importlib.metadata
 import importlib.util
 import os
 import re
@@ -41,7 +42,9 @@ def has_packages(tests: bool) -> bool:
         importlib.import_module("cuda.bindings.nvrtc").nvrtcVersion()
     except (ImportError, RuntimeError):
         return False
-    return all(importlib.util.find_spec(module) for module in modules)
+    return all(map(importlib.util.find_spec, modules)) and importlib.metadata.version("tokenizers").startswith(
+        "0."
+    )
 
 
 def read_requirements(name: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from ..environment import missing
 from .checkpoint import Checkpoint
 from .files import read_json, read_text
 
@@ -15,6 +16,8 @@ class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         import tokenizers
 
+        if not tokenizers.__version__.startswith("0."):  # version 1 has another interface
+            raise missing("tokenizers 0.x", "tokenizers<1")
         found = checkpoint.files.find("tokenizer.json", "vocab.json")
         whole = found if found and found.name == "tokenizer.json" else None
         vocabulary = None if whole else found
