@@ -4,6 +4,7 @@ Each command imports what it needs, so that `list`, `doctor` and `--help` start 
 """
 
 import argparse
+import signal
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
@@ -157,10 +158,11 @@ def _run_script(path: Path, arguments: Sequence[str]) -> int:
             return abs(process.wait())
         except KeyboardInterrupt:  # a terminal tells the recipe too, which then says so itself
             with suppress(subprocess.TimeoutExpired):
-                if process.wait(SECONDS_TO_STOP) == INTERRUPTED:
-                    return INTERRUPTED
-            process.kill()
-            raise
+                process.wait(SECONDS_TO_STOP)
+            if sys.platform != "win32":  # it was not told, or is slow to stop
+                process.send_signal(signal.SIGINT)
+            process.wait()
+            return INTERRUPTED
 
 
 def _dispatch(arguments: Sequence[str]) -> int:
