@@ -580,14 +580,14 @@ direct(const T* x, const u32* values, const float* scales, const T* bias, T* y, 
         for (int s = 0; s < AHEAD; s++) {
             u32 inputs[OCTETS][4 * PAIRS];
 #pragma unroll
-            for (int o = 0; o < OCTETS; o++) {
+            for (int at = 0; at < OCTETS * PAIRS; at++) {
+                int o = at / PAIRS;
+                int v = at % PAIRS;  // a chunk's inputs are PAIRS vectors of eight
                 int row = 8 * o + lane_id() / 4;
+                int offset = s * STRIDE + 8 * v;
                 const T* from = x + i64(part.m + row) * K + k;
-                for (int i = 0; i < CHUNK; i += 8) {
-                    int offset = s * STRIDE + i;
-                    Vec<T> eight = row < part.rows && offset < K - k ? Vec<T>::load(from + offset) : Vec<T>{};
-                    memcpy(&inputs[o][i / 2], &eight, sizeof(eight));
-                }
+                Vec<T> eight = row < part.rows && offset < K - k ? Vec<T>::load(from + offset) : Vec<T>{};
+                memcpy(&inputs[o][4 * v], &eight, sizeof(eight));
             }
             multiply(sums[0], words[s], scale[s], inputs);
         }
