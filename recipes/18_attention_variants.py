@@ -44,7 +44,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import kernel_cookbook as kc
 from kernel_cookbook.bench import Finding, Mismatch, Recipe, Row, Session, Study, Table, main
@@ -58,6 +58,7 @@ from kernel_cookbook.inputs import check_counts
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
 VOCABULARY = 256  # bytes
 HEADS = 4
@@ -65,6 +66,14 @@ KV_HEADS = {"MHA": 4, "GQA": 2, "MQA": 1}
 SEED = 0
 HELD_OUT = 0.1  # of the text, at its end
 LEARNING_RATE = 2e-3
+ADAMW: dict[str, Any] = {
+    "beta1": 0.9,
+    "beta2": 0.95,
+    "eps": 1e-8,
+    "weight_decay": 0.01,
+    "amsgrad": False,
+    "maximize": False,
+}
 LOSS_SCALE = 1024  # keeps small gradients above fp16's underflow; Adam's steps do not depend on it
 GRADIENT_SLACK = 4  # times one kernel's bound: every layer rounds, forward and backward
 LOSS_GAP = 0.01  # rounding makes two runs drift apart, but by less than this share of the loss
@@ -153,12 +162,12 @@ class Model(nn.Module):
     def __init__(self, setup: Setup, attend: Attend) -> None:
         super().__init__()
         self.attend, self.dtype = attend, setup.dtype
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(SEED)
+        torch.manual_seed(SEED)
+        with setup.device:
             self.embedding = nn.Embedding(VOCABULARY, setup.width)
             self.blocks = nn.ModuleList(Block(setup.width, KV_HEADS[setup.variant]) for _ in range(setup.layers))
             self.head = nn.Linear(setup.width, VOCABULARY, bias=False)
-        self.to(setup.device, torch.promote_types(setup.dtype, torch.float32))
+        self.to(torch.promote_types(setup.dtype, torch.float32))
         frequencies = torch.logspace(0, -4, setup.width // HEADS // 2).repeat(2)
         angles = torch.arange(setup.N)[:, None, None] * frequencies
         self.cos, self.sin = (x.to(setup.device, setup.dtype) for x in (angles.cos(), angles.sin()))
@@ -209,17 +218,21 @@ class Trainer:
         self.model = Model(setup, attend)
         self.ids = first_batch.long()
         self.rate = torch.zeros((), device=setup.device)
-        self.optimiser = torch.optim.AdamW(
-            self.model.parameters(), self.rate, betas=(0.9, 0.95), fused=True, capturable=self.ids.is_cuda
-        )
+        self.weights: list[Tensor] = list(self.model.parameters())
+        # AdamW's state. The class torch.optim.AdamW would keep it, but takes seconds to import torch's compiler.
+        self.means = [torch.zeros_like(weight) for weight in self.weights]
+        self.squares = [torch.zeros_like(weight) for weight in self.weights]
+        self.counts = [torch.zeros_like(self.rate) for _ in self.weights]
 
+    @torch.no_grad()
     def step(self) -> Tensor:
         with torch.enable_grad():
             loss = self.model(self.ids)
             (LOSS_SCALE * loss).backward()
-        nn.utils.clip_grad_norm_(self.model.parameters(), LOSS_SCALE)
-        self.optimiser.step()
-        self.optimiser.zero_grad()
+        nn.utils.clip_grad_norm_(self.weights, LOSS_SCALE)
+        grads = [weight.grad for weight in self.weights if weight.grad is not None]
+        adamw(self.weights, grads, self.means, self.squares, [], self.counts, lr=self.rate, fused=True, **ADAMW)
+        self.model.zero_grad()
         return loss.detach()
 
     def train(self, batches: Tensor) -> Tensor:
@@ -229,7 +242,7 @@ class Trainer:
         for number, batch in enumerate(batches):
             self.ids.copy_(batch)
             self.rate.fill_(LEARNING_RATE * min(10 * (number + 1) / steps, 1 - number / steps))
-            if number == 1 and self.ids.is_cuda:  # the first step has compiled the kernels and made Adam's state
+            if number == 1 and self.ids.is_cuda:  # the first step has compiled the kernels
                 step = as_graph(step)
             losses[number] = step()
         return losses.cpu()
@@ -307,7 +320,7 @@ def compare_steps(setup: Setup, batch: Tensor, timed: bool) -> Table:
     race = Race()
     trainers = [Trainer(setup, WAYS[row.name], batch) for row in rows]
     for row, trainer in zip(rows, trainers):
-        trainer.step()  # makes Adam's state
+        trainer.step()  # libraries make their workspaces
         row.extra_bytes = extra_memory(trainer.step)
         race.enter([trainer.step])
     for row, timing in zip(rows, race.run()):

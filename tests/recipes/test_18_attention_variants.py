@@ -67,6 +67,21 @@ def test_a_model_that_knows_nothing_has_the_perplexity_of_its_vocabulary():
     assert trainer.perplexity(held_out) == pytest.approx(recipe.VOCABULARY, rel=1e-4)
 
 
+def test_a_step_is_that_of_torchs_optimiser():
+    setup = tiny(dtype=torch.float32)
+    batch = recipe.split_text(TEXT, setup)[0][0].long()
+    trainer, model = recipe.Trainer(setup, recipe.naive, batch), recipe.Model(setup, recipe.naive)
+    trainer.rate.fill_(0.01)
+    optimiser = torch.optim.AdamW(model.parameters(), 0.01, betas=(0.9, 0.95))
+    for _ in range(3):
+        trainer.step()
+        (recipe.LOSS_SCALE * model(batch)).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), recipe.LOSS_SCALE)
+        optimiser.step()
+        optimiser.zero_grad()
+    torch.testing.assert_close(trainer.weights, list(model.parameters()), atol=1e-4, rtol=0)
+
+
 def test_flash_attention_learns_as_naive_attention_does(device):
     setup = tiny(device=device, steps=6)
     batches, _ = recipe.split_text(TEXT, setup)
