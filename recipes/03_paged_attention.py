@@ -52,9 +52,9 @@ from kernel_cookbook.bench.sdpa import sdpa_of_one_query, sdpa_peers
 from kernel_cookbook.cards import card_of
 from kernel_cookbook.heads import MAX_D, check_heads, checked_scale, padded_head_size
 from kernel_cookbook.inputs import (
-    FLOAT_DTYPES,
     ceil_div,
     check_counts,
+    check_dtype,
     check_floats,
     check_indices,
     check_shapes,
@@ -285,8 +285,7 @@ class PagedKVCache:
         check_counts(1, pages=pages, page_size=page_size, kv_heads=kv_heads, head_size=head_size)
         if head_size > MAX_D:
             raise ValueError(f"head_size must be at most {MAX_D}, not {head_size}")
-        if dtype not in FLOAT_DTYPES:
-            raise TypeError(f"dtype must be torch.float32, float16 or bfloat16, not {dtype!r}")
+        check_dtype("dtype", dtype)
         place = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
         with torch.inference_mode(False):  # pools made in that mode could be written in no other
             self.k_pages, self.v_pages = empty((2, pages, page_size, kv_heads, head_size), dtype, place)
@@ -734,6 +733,7 @@ paged_mma(const T* q, const T* k, const T* v, const Page* table, const Length* l
 
 MMA_ROWS = MMA_KEYS = 16
 BYTES_IN_FLIGHT = 65536  # for each SM, as in recipe 02
+LARGE_BATCH = 8
 
 
 def why_not_tensor_cores(a: Paged) -> str | None:
@@ -746,9 +746,12 @@ def paged_mma(a: Paged, pipelined: bool = True) -> Tensor:
     if reason := why_not_tensor_cores(a):
         raise Unsupported(reason)
     stages = 2 if pipelined and card_of(a.q.device).arch >= 80 else 1  # sm_75 has no cp.async
-    shared = stages * 2 * MMA_KEYS * padded_head_size(a.q.shape[-1]) * a.q.element_size()
+    D = padded_head_size(a.q.shape[-1])
+    shared = stages * 2 * MMA_KEYS * D * a.q.element_size()
     if a.q.shape[2] * a.group > MMA_ROWS:
         warps, blocks = 4, 2
+    elif D == 64 and len(a.q) >= LARGE_BATCH:
+        warps, blocks = 1, 12  # lengths differ, and the blocks of the short sequences soon leave
     else:
         warps, blocks = 1, min(max(BYTES_IN_FLIGHT // shared, 4), 8)
     return attend(PAGED_MMA, a, MMA_ROWS * warps, 32 * warps, blocks, shared=shared, Bc=MMA_KEYS, STAGES=stages)
