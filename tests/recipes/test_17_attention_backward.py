@@ -227,7 +227,7 @@ def test_garbage_in_hidden_keys_and_blind_queries_gets_zeros_and_harms_nothing(d
 def test_scores_far_below_zero_do_not_overflow_in_the_padding(device, rung):
     """A tile's missing keys are zeros, and exp(0 - L) is infinite here."""
     q, k, v = qkv(device, torch.float16)
-    q[..., 0], k[..., 0] = 800, -1
+    q[..., :32], k[..., :32] = 25, -1
     check(after_forward(q, k, v), rung.run)
 
 
