@@ -58,6 +58,8 @@ def flash_attention(
     the last query with the last valid key. A query that sees no key gives zeros, and -inf in the fp32
     [B, Hq, Nq] log-sum-exp that `return_lse` adds. Both results can be differentiated, once.
     """
+    if isinstance(causal, Tensor) and causal.dim():
+        raise TypeError("causal must be True or False, not a mask: for padding, pass kv_start and kv_end")
     if not (return_lse or is_traced(q) or needs_gradient(q, k, v)):  # the op would also write the log-sum-exp
         return ops.attend(q, k, v, causal, scale, kv_start, kv_end)
     out, lse = ops.flash_attention(q, k, v, bool(causal), scale, kv_start, kv_end)
@@ -215,7 +217,7 @@ def from_pretrained(
 
 
 def register_with_transformers() -> None:
-    """Lets any model of transformers 5 take attn_implementation="kernel_cookbook", which is kc.flash_attention.
+    """Lets a transformers 5 model that supports SDPA take attn_implementation="kernel_cookbook".
 
     It serves causal and full attention, and left padding. Any other mask raises a ValueError.
     """

@@ -66,15 +66,16 @@ def custom_op(
 
         op = _define(name, schema, kernel, shapes)
         torch.library.register_autograd(op, backward, setup_context=remember, lib=_library)
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        with_gradient: Any = type(name, (torch.autograd.Function,), methods)
+        # Function.apply itself only adds what torch.func needs, at the cost of a launch.
+        with_gradient = super(torch.autograd.Function, _function(name, forward, backward)).apply  # type: ignore[misc]
+        transformed = _function(name, lambda *arguments: op(*arguments), backward, setup_context=remember)
 
         def call(*arguments: object) -> Any:
             if _has_tangent(arguments):
                 raise NotImplementedError(f"kc.{name} has no forward-mode derivative")
             if is_traced(arguments[0]):
-                return op(*arguments)
-            return with_gradient.apply(*arguments) if needs_gradient(*arguments) else run(*arguments)
+                return (transformed.apply if _is_transformed() else op)(*arguments)
+            return with_gradient(*arguments) if needs_gradient(*arguments) else run(*arguments)
 
         return call
 
@@ -89,9 +90,19 @@ def _define(name: str, schema: str, kernel: Function, shapes: Function) -> Any:
     return getattr(getattr(torch.ops, NAMESPACE), name).default
 
 
+def _function(name: str, forward: Function, backward: Function, **more: Function) -> Any:
+    methods = {key: staticmethod(f) for key, f in {"forward": forward, "backward": backward, **more}.items()}
+    return type(name, (torch.autograd.Function,), {**methods, "generate_vmap_rule": True})
+
+
+def _is_transformed() -> bool:
+    """By torch.func, which cannot differentiate a torch.library op."""
+    return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
+
+
 def _no_view(result: Tensor) -> Tensor:
     """Autograd forbids changing in place a result that is a view, as `y += residual` would."""
-    return result.contiguous().detach()
+    return result if result._base is None and result.is_contiguous() else result.contiguous().detach()
 
 
 def _has_tangent(arguments: tuple[object, ...]) -> bool:

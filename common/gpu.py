@@ -41,7 +41,7 @@ def launch(plan: Launch, arguments: list[Argument], device_index: int) -> None:
 
 
 class ReadyLaunch:
-    """A launch with its parameters packed once. A call gives the addresses that its Places refer to."""
+    """A launch with its parameters packed once. A call, on its GPU, gives the address of each slot."""
 
     def __init__(self, plan: Launch, arguments: list[bytes | Place], device_index: int) -> None:
         with torch.cuda.device(device_index):
@@ -62,9 +62,6 @@ class ReadyLaunch:
         self._lock = threading.Lock()  # another thread must not change them until the driver has its copy
 
     def __call__(self, addresses: list[int]) -> None:
-        if self._device_index != torch._C._cuda_getDevice():
-            with torch.cuda.device(self._device_index):
-                return self(addresses)
         stream, plan, words = torch._C._cuda_getCurrentRawStream(self._device_index), self._plan, self._words
         with self._lock:
             if stream != self._stream:

@@ -1,5 +1,6 @@
 """Runs a function without launching anything, and writes down what it would allocate and launch."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -17,9 +18,14 @@ FILLS = {torch.ops.aten.zero_.default: Tensor.zero_, torch.ops.aten.random_.defa
 
 
 class Buffer(NamedTuple):
-    shape: torch.Size
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
     dtype: torch.dtype
     fill: Callable[[Tensor], Tensor] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 @dataclass
@@ -75,7 +81,7 @@ class _Rehearsal(TorchDispatchMode):
             raise _OffScript
         result = op(*args, **(kwargs or {}))
         if not op.is_view:
-            self.script.buffers[len(self._slots)] = Buffer(result.shape, result.dtype)
+            self.script.buffers[len(self._slots)] = Buffer(tuple(result.shape), result.stride(), result.dtype)
             self._slots.append(result)
         return result
 
@@ -85,7 +91,8 @@ class _Rehearsal(TorchDispatchMode):
     def result(self, x: Tensor) -> int:
         slot = self._place(x).slot
         if slot in self.script.buffers:  # it will be allocated in the shape in which it is returned
-            self.script.buffers[slot] = self.script.buffers[self._whole_buffer(x)]._replace(shape=x.shape)
+            buffer = self.script.buffers[self._whole_buffer(x)]
+            self.script.buffers[slot] = buffer._replace(shape=tuple(x.shape), strides=x.stride())
         elif x is not self._slots[slot]:
             raise _OffScript
         return slot

@@ -6,7 +6,6 @@ comes with those a second time, it is rehearsed, and from then on only allocates
 """
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,15 +28,17 @@ PLAIN_TYPES = frozenset([type(None), bool, int, float, torch.dtype])
 _SEEN_ONCE, _NO_SCRIPT = object(), object()
 _known: dict[tuple[object, ...], Any] = {}  # for each kind of call, its Replay or one of those two
 forget = _known.clear
+# On the current GPU, as torch.compile's own code allocates: it takes a quarter of the time of torch.empty.
+_allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 class Replay:
     """A Script, made ready for one GPU."""
 
-    def __init__(self, script: Script, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, script: Script, device_index: int) -> None:
+        self._device_index = device_index
         returned = script.results if isinstance(script.results, tuple) else (script.results,)
-        # An allocation costs half a launch, so the buffers that only kernels touch share one workspace.
+        # Each allocation has its cost, so the buffers that only kernels touch share one workspace.
         own = [slot for slot, buffer in script.buffers.items() if slot in returned or buffer.fill]
         self._buffers = [tuple(script.buffers[slot]) for slot in own]
         first = min(script.buffers, default=0)
@@ -45,17 +46,16 @@ class Replay:
         workspace = 0
         for slot in sorted(script.buffers.keys() - own):
             moved[slot] = Place(first + len(own), workspace)
-            size = math.prod(script.buffers[slot].shape) * script.buffers[slot].dtype.itemsize
-            workspace += ceil_div(max(size, 1), WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
+            workspace += ceil_div(max(script.buffers[slot].nbytes, 1), WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
         if workspace:
-            self._buffers.append(((workspace,), torch.uint8, None))
+            self._buffers.append(((workspace,), (1,), torch.uint8, None))
 
         def move(place: Place) -> Place:
             slot, offset, _ = moved.get(place.slot, Place(place.slot, 0))
             return Place(slot, offset + place.offset, place.layout)
 
         self._launches = [
-            ReadyLaunch(launch, [move(x) if isinstance(x, Place) else x for x in arguments], device.index)
+            ReadyLaunch(launch, [move(x) if isinstance(x, Place) else x for x in arguments], device_index)
             for launch, arguments in script.launches
         ]
         slots = [move(Place(slot, 0)).slot for slot in returned]
@@ -63,8 +63,11 @@ class Replay:
 
     def __call__(self, tensors: list[Tensor], addresses: list[int]) -> Any:
         """Takes the tensor arguments and their addresses, and adds its buffers to both lists."""
-        for shape, dtype, fill in self._buffers:
-            buffer = torch.empty(shape, dtype=dtype, device=self._device)
+        if self._device_index != torch._C._cuda_getDevice():
+            with torch.cuda.device(self._device_index):
+                return self(tensors, addresses)
+        for shape, strides, dtype, fill in self._buffers:
+            buffer = _allocate(shape, strides, dtype)
             tensors.append(fill(buffer) if fill else buffer)
             addresses.append(buffer.data_ptr())
         for launch in self._launches:
@@ -90,7 +93,7 @@ def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
             return results
         if replay is _SEEN_ONCE:
             script = rehearse(function, arguments)
-            replay = _known[kind] = Replay(script, tensors[0].device) if script else _NO_SCRIPT
+            replay = _known[kind] = Replay(script, tensors[0].get_device()) if script else _NO_SCRIPT
         return function(*arguments) if replay is _NO_SCRIPT else replay(tensors, addresses)
 
     return call
@@ -100,7 +103,7 @@ def _describe(
     function: object, arguments: Sequence[Any]
 ) -> tuple[tuple[object, ...], list[Tensor], list[int]] | None:
     """The kind of call, its tensors and their addresses. None unless all are dense GPU tensors or plain values."""
-    kind = [function]
+    kind = [function, torch.are_deterministic_algorithms_enabled()]  # which attention's backward pass obeys
     tensors, addresses = [], []
     for x in arguments:
         cls = type(x)

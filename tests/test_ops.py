@@ -161,6 +161,25 @@ def test_attention_has_a_sound_gradient_and_no_second_one(device):
         dq.sum().backward()
 
 
+def test_torch_func_differentiates_attention(device):
+    q = torch.randn(2, 1, 2, 5, 32, device=device)
+
+    def loss(q):
+        return kc.flash_attention(q, q, q, causal=True).square().sum()
+
+    expected = torch.stack([torch.autograd.grad(loss(x.requires_grad_()), x)[0] for x in map(torch.clone, q)])
+    torch.testing.assert_close(torch.func.grad(loss)(q[0]), expected[0])
+    torch.testing.assert_close(torch.func.vmap(torch.func.grad(loss))(q), expected)
+    with pytest.raises(NotImplementedError, match=r"kc\.softmax has no backward pass"):
+        torch.func.grad(lambda x: kc.softmax(x).sum())(q)
+
+
+def test_a_mask_in_place_of_causal_is_named():
+    q = torch.zeros(1, 1, 2, 8)
+    with pytest.raises(TypeError, match="causal must be True or False"):
+        kc.flash_attention(q, q, q, causal=torch.ones(2, 2, dtype=torch.bool))
+
+
 def test_an_eager_call_bypasses_the_dispatcher():
     with planning() as launches, torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as run:
         kc.softmax(torch.zeros(2, 4))

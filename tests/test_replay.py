@@ -48,6 +48,8 @@ def replays(device, monkeypatch):
     monkeypatch.setattr(replay.Replay, "__call__", spy)
     if device.type == "cpu":
         monkeypatch.setattr(torch.Tensor, "get_device", lambda _: 0)
+        monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
+        monkeypatch.setattr(replay, "_allocate", torch._C._dynamo.guards._empty_strided_cpu)
         monkeypatch.setattr(ops, "_off_gpu", lambda _: False)
         monkeypatch.setattr(
             replay, "ReadyLaunch", lambda launch, places, _: lambda _: on_the_simulator(launch, places)
@@ -131,10 +133,23 @@ def test_gradients_are_replayed_too(device, replays):
     def gradients(*qkv):
         return torch.autograd.grad(kc.flash_attention(*qkv, causal=True), qkv, qkv[0].detach())
 
-    for _ in range(3):
-        qkv = [torch.randn(1, 2, 7, 32, device=device, requires_grad=True) for _ in range(3)]
-        torch.testing.assert_close(gradients(*qkv), plain(gradients, *qkv))
+    sets = [[torch.randn(1, 2, 7, 32, device=device, requires_grad=True) for _ in range(3)] for _ in range(3)]
+    results = [gradients(*qkv) for qkv in sets]
+    for qkv, result in zip(sets, results):
+        replay.forget()
+        torch.testing.assert_close(result, gradients(*qkv))
     assert len(replays) == 4
+
+
+def test_deterministic_mode_is_another_kind_of_call(device, replays):
+    x = torch.zeros(1, 8, device=device)
+    kc.softmax(x)
+    torch._C._set_deterministic_algorithms(True)
+    try:
+        kc.softmax(x)
+    finally:
+        torch._C._set_deterministic_algorithms(False)
+    assert not replays
 
 
 def test_nothing_to_do_is_replayed_as_nothing(device, replays):
