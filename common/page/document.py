@@ -7,15 +7,13 @@ from typing import Any
 
 from ..bench import record
 from ..bench.display import figures_of, format_number
-from ..bench.results import MEMORY_BY_LENGTH, SPEED_BY_PRECISION, TIME_BY_LENGTH, Finding, Row, Table
+from ..bench.results import MEMORY_BY_LENGTH, SPEED_BY_PRECISION, TIME_BY_LENGTH, Finding, RecipeResult, Row, Table
 from .markup import Html, folded, grid, join, picture, tag
 from .roofs import columns, roof_over
 from .run import Climb, Run, is_won, topic
 
 LEVEL = 0.03  # a ratio this close to 1 can fall either way from run to run
-POLICY = (
-    "default-src 'none'; img-src data:; style-src 'unsafe-inline'"  # the browser then fetches and runs nothing
-)
+POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"  # fetch nothing, and run nothing
 
 
 def write_page(results: Path, file: Path) -> list[str]:
@@ -77,9 +75,8 @@ class Page:
 
     def _totals(self) -> Iterator[tuple[int, str, str]]:
         results = self.run.results.values()
-        rows = [row for result in results for table in result.tables for row in table.rows if row.role == "rung"]
         failed = sum(len(result.failures()) for result in results)
-        yield sum(row.status == "ok" for row in rows), "runs of a rung verified", ""
+        yield sum(map(_verified, results)), "runs of a rung verified", ""
         yield failed, "failed", "lost failed" if failed else ""
         if ratios := [climb.ratio for climb in self.run.climbs() if climb.races]:
             yield sum(ratio > 1 + LEVEL for ratio in ratios), "ladders ahead", "won"
@@ -106,10 +103,12 @@ class Page:
         if not any(table.fastest("rung") for climb in run.climbs() for table in climb.tables):
             return
         if raced := [climb for climb in run.climbs() if climb.races]:
+            fewer = "Peers that need torch.compile run only with --full or --compile, and some are the fastest."
             yield _section(
                 "Against the libraries",
                 "Each ladder's best rung against the fastest peer in the same run, over every case that was"
                 " timed. Above 1x, ours is faster. A rung is timed only after it has been verified on that case.",
+                "" if all(entry["full"] for entry in run.entries.values()) else tag("p", fewer, class_="note"),
                 self._chart("ladders.speedups", run, "Our speed over the fastest peer's, by ladder", wide=True),
                 folded("As a table", _summary(raced)),
             )
@@ -148,8 +147,8 @@ class Page:
         return _section(
             "Roofline",
             "Under the slope, memory is the limit; under a flat roof, arithmetic is. The rungs of a ladder do the"
-            " same least work, so they climb straight up. The roofs are torch's own kernels, and a rung"
-            " above one has beaten that kernel. Serving and training mix many shapes, and so have no one place.",
+            " same least work, so they climb straight up. The roofs are torch's own kernels: a rung above one"
+            " has beaten that kernel. Serving and training mix many shapes, and so have no one place.",
             self._chart("roofline.roofline", run, "Each rung's rate against its operations a byte", wide=True),
             folded("Every dot", grid(["ladder", "rung", "case", "ops a byte", "TOP/s", "of its roof"], rows, 3)),
         )
@@ -159,13 +158,9 @@ class Page:
     def _recipe(self, name: str) -> Html:
         entry, result = self.run.entries[name], self.run.results[name]
         title, _, subtitle = entry.get("title", topic(name[3:])).partition(": ")
-        rows = [(table, row) for table in result.tables for row in table.rows]
-        passed = sum(row.status == "ok" and row.role == "rung" for _, row in rows)
-        skips = [f"{row.name} on {table.case}: {row.reason}" for table, row in rows if row.status == "skipped"]
-        skips += result.skips
         facts = [
             f"{subtitle[:1].upper()}{subtitle[1:]}",
-            f"Runs of a rung verified: {passed}.",
+            f"Runs of a rung verified: {_verified(result)}.",
             f"Commit {entry['commit']}." if entry["commit"] else "",
         ]
         climbs = self.run.climbs(name)
@@ -178,9 +173,7 @@ class Page:
             tag("div", *(card for climb in climbs for card in cards(climb)), class_="cards"),
             *map(_finding, result.findings),
             *(folded(f"Every case of {climb.name}", *map(_case, climb.tables)) for climb in climbs),
-            folded(f"Skipped, and why ({len(skips)})", tag("ul", *(tag("li", skip) for skip in skips)))
-            if skips
-            else "",
+            _skips(result),
             id=name,
         )
 
@@ -209,6 +202,17 @@ class Page:
 
 def _section(title: str, text: str, *children: str) -> Html:
     return tag("section", tag("h2", title), tag("p", text), *children)
+
+
+def _verified(result: RecipeResult) -> int:
+    return sum(row.role == "rung" and row.status == "ok" for table in result.tables for row in table.rows)
+
+
+def _skips(result: RecipeResult) -> str:
+    rows = [(table, row) for table in result.tables for row in table.rows if row.status == "skipped"]
+    skips = [f"{row.name} on {table.case}: {row.reason}" for table, row in rows] + result.skips
+    items = tag("ul", *(tag("li", skip) for skip in skips))
+    return folded(f"Skipped, and why ({len(skips)})", items) if skips else ""
 
 
 def _ratio(ratio: float) -> Html:

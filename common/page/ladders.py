@@ -17,13 +17,15 @@ from .canvas import (
     PEER,
     PEER_PALE,
     SMALL,
+    TINY,
     Canvas,
     chart,
     label_log_axis,
+    wrap,
 )
 from .run import Run, is_won, topic
 
-ROW, NAMES = 25, 140  # points: the height of a rung, and the width of its name and idea
+HEAD, NAMES = 16, 140  # points: the strip for the units, and the column of names and ideas
 # Where bars begin, where the longest ends, and where their figures end: one panel, or two side by side.
 WHOLE, FIRST, SECOND = (NAMES, 290, NARROW - 1), (NAMES, 200, 244), (256, 302, NARROW - 1)
 
@@ -59,7 +61,7 @@ def speedups(canvas: Canvas, run: Run) -> None:
         axes.barh(i, climb.ratio - 1, 0.62, left=1, color=OURS_PALE if won else PEER_PALE)
     dots = [(race.ratio, i) for i, climb in enumerate(climbs) for race in climb.races]
     colours = [OURS if is_won(ratio) else PEER for ratio, _ in dots]
-    axes.scatter(*zip(*dots), s=10, c=colours, linewidths=0, zorder=3)
+    axes.scatter([x for x, _ in dots], [y for _, y in dots], s=10, c=colours, linewidths=0, zorder=3)
 
 
 @chart
@@ -102,12 +104,19 @@ def _counts(canvas: Canvas, table: Table) -> list[dict[str, float]]:
 
 
 def _name_rows(canvas: Canvas, rows: Sequence[Row], fastest_peer: Row | None) -> None:
-    canvas.resize(NARROW, ROW * len(rows) + 20)
-    for i, row in enumerate(rows):
-        y = 16 + ROW * (i + 0.5)
-        role = "fastest peer" if row is fastest_peer else "peer" if row.role == "peer" else "other work, for scale"
-        canvas.text(0, y - 5, row.name, NAMES, weight="bold" if row.role == "rung" else "normal")
-        canvas.text(0, y + 5.5, row.idea if row.role == "rung" else role, NAMES + 10, 7.5, color=MUTED)
+    """Also sizes the canvas: all rows are as high as the longest idea needs."""
+    roles = {"peer": "peer", "yardstick": "other work, for scale"}
+    ideas = [
+        wrap("fastest peer" if row is fastest_peer else roles.get(row.role, row.idea), NAMES + 6, TINY)
+        for row in rows
+    ]
+    height = 16 + 9 * max(1, *map(len, ideas))
+    canvas.resize(NARROW, HEAD + height * len(rows))
+    for i, (row, lines) in enumerate(zip(rows, ideas)):
+        y = HEAD + height * (i + 0.5) - 5 * len(lines)
+        canvas.text(0, y, row.name, NAMES, weight="bold" if row.role == "rung" else "normal")
+        for j, line in enumerate(lines):
+            canvas.text(0, y + 10.5 + 8.5 * j, line, size=TINY, color=MUTED)
 
 
 def _bars(
@@ -118,14 +127,15 @@ def _bars(
     colours: str | Sequence[str],
 ) -> Axes:
     """A bar for each row, and the figures in a column to their right."""
-    axes = canvas.axes(span[0], 16, span[1], 16 + ROW * len(values))
-    axes.barh(range(len(values)), [value for value, _ in values], 0.56, color=colours)
+    axes = canvas.axes(span[0], HEAD, span[1], canvas.bottom)
+    height = (canvas.bottom - HEAD) / len(values)
+    axes.barh(range(len(values)), [value for value, _ in values], 14 / height, color=colours)
     axes.set(xlim=(0, max(value for value, _ in values) or 1), ylim=(len(values) - 0.5, -0.5))
     axes.set(xticks=[], yticks=[])
     axes.spines["bottom"].set_visible(False)
     canvas.text(span[2], 7, title, size=SMALL, color=MUTED, ha="right")
     for i, (_, words) in enumerate(values):
-        canvas.text(span[2], 16 + ROW * (i + 0.5), words, size=SMALL + 0.5, ha="right")
+        canvas.text(span[2], HEAD + height * (i + 0.5), words, size=SMALL + 0.5, ha="right")
     return axes
 
 

@@ -44,8 +44,8 @@ def roofline(canvas: Canvas, run: Run) -> None:
     axes.legend(loc="lower right", fontsize=SMALL, frameon=True, edgecolor="none", framealpha=1)
     for column in shown:
         colour, heights = LOOKS[column.bits][2], sorted(column.rates.values())
-        dots = {"marker": "o", "markersize": 3.4, "markerfacecolor": "white", "markeredgewidth": 0.8}
-        axes.plot([column.intensity] * len(heights), heights, color=colour, linewidth=0.5, alpha=0.75, **dots)
+        places = [column.intensity] * len(heights)
+        axes.plot(places, heights, "o-", color=colour, linewidth=0.5, alpha=0.75, ms=3.4, mfc="white", mew=0.8)
         if column.is_main:
             axes.plot(column.intensity, heights[-1], "o", color=colour, markersize=6, mec="white", zorder=4)
 
@@ -74,12 +74,6 @@ def _label(axes: Axes, column: Column, leader: Sequence[tuple[float, float]], si
     points = axes.transData.inverted().transform(leader)
     xs, ys = [column.intensity, *points[:, 0]], [max(column.rates.values()), *points[:, 1]]
     axes.plot(xs, ys, color=OTHER, linewidth=0.5, clip_on=False, zorder=1)
-    offset = (2 if side == "left" else -2, 0)
-    place = {"xytext": offset, "textcoords": "offset points", "ha": side, "va": "center", "annotation_clip": False}
-    axes.annotate(
-        fit(column.label, 104 if side == "left" else 130, SMALL),
-        (xs[-1], ys[-1]),
-        size=SMALL,
-        color=LOOKS[column.bits][2],
-        **place,
-    )
+    end = axes.transData.inverted().transform((leader[-1][0] + (2 if side == "left" else -2), leader[-1][1]))
+    words = fit(column.label, 104 if side == "left" else 130, SMALL)
+    axes.text(end[0], end[1], words, size=SMALL, color=LOOKS[column.bits][2], ha=side, va="center")

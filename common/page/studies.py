@@ -2,6 +2,7 @@
 
 import math
 from itertools import cycle
+from typing import Any
 
 from matplotlib.lines import Line2D
 
@@ -16,6 +17,7 @@ from .canvas import (
     PEER,
     PURPLE,
     SMALL,
+    TINY,
     WIDE,
     Canvas,
     chart,
@@ -49,7 +51,7 @@ def attention(canvas: Canvas, run: Run) -> None:
         316, "Attention against the length of the sequence", f"{run.cards}, {run.findings(TIME_BY_LENGTH)[0][1]}."
     )
     ours, theirs = cycle(["#6f9fe3", OURS]), cycle(["#9aa3ad", GREEN, PEER, INK])
-    styles = {
+    styles: dict[tuple[bool, str], dict[str, Any]] = {
         key: {"color": next(ours), "marker": "o", "linewidth": 2, "markersize": 4}
         if key[0]
         else {"color": next(theirs), "linestyle": (0, (3, 1.5)), "linewidth": 1.3}
@@ -109,9 +111,9 @@ def decode(canvas: Canvas, run: Run) -> None:
         bars = axes.bar(
             places, list(speeds.values()), 0.84, color=[PRECISIONS.get(name, OTHER) for name in speeds]
         )
-        axes.bar_label(bars, list(map(format_number, speeds.values())), padding=2, size=7.5)
+        axes.bar_label(bars, list(map(format_number, speeds.values())), padding=2, size=TINY)
         for place, name in zip(places, speeds):
-            canvas.text(14 + slot * place, 240, name, slot, 7.5, color=MUTED, ha="center")
+            canvas.text(14 + slot * place, 240, name, slot, TINY, color=MUTED, ha="center")
         middle, room = 14 + slot * (places[0] + places[-1]) / 2, slot * (len(speeds) + 1) - 6
         canvas.text(middle, 256, topic(recipe), room, weight="bold", ha="center")
         for i, line in enumerate(wrap(model.rpartition("/")[2], room, SMALL)):
