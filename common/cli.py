@@ -90,7 +90,7 @@ def generate(parser: Parser, arguments: Sequence[str]) -> int:
     _require_torch()
     from .api import from_pretrained
     from .bench import flags, runner
-    from .models import demo, families
+    from .models import demo, families, writing
 
     parser.add_argument("text", nargs="?", help="the prompt")
     demo.add_flags(parser)
@@ -102,7 +102,7 @@ def generate(parser: Parser, arguments: Sequence[str]) -> int:
     options.prompt = options.prompt if options.text is None else options.text
     with runner.session_for(options) as session:
         load = partial(from_pretrained, precision=demo.main_precision(options), device=session.device)
-        demo.write_text(session, load, families.LLAMA if options.chat else families.GPT2)
+        writing.write_text(session, load, families.LLAMA if options.chat else families.GPT2)
     return 0
 
 

@@ -20,6 +20,9 @@ LIBRARY_KERNELS = ("_Z", "nvjet", "xmma", "ampere_", "turing_", "volta_", "cutla
 FIRST_PORT, PORTS_A_JOB = 49152, 10
 # torch's own allocator carves tensors out of large blocks, inside which memcheck would see no overrun.
 EXACT_ALLOCATIONS = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
+# When a graph is replayed, memcheck confuses its temporaries that take turns at one address. So the models launch
+# the same kernels one by one. NCCL's kernels are not ours, and take the tools very long to load.
+PLAIN_LAUNCHES = {"KERNEL_COOKBOOK_GRAPHS": "0", "KERNEL_COOKBOOK_NCCL": "0"}
 
 # CUDA 13.0's racecheck reports races across a named barrier for part of a block, even in a correct kernel.
 NO_RACECHECK = {"16_megakernel": "racecheck misreads its named barriers, which the simulator follows"}
@@ -70,7 +73,7 @@ def sanitize(recipes: Sequence[Path], out: Path) -> int:
             console.print(f"{name:36}skipped: {reason}", style="dim")
             continue
         command = [program, "--tool", tool, "--port", str(port), *options, sys.executable, str(path)]
-        environment = EXACT_ALLOCATIONS if tool == "memcheck" else {}
+        environment = PLAIN_LAUNCHES | (EXACT_ALLOCATIONS if tool == "memcheck" else {})
         jobs.append(Job(name, [*command, *flags_for(path, tool)], out / f"{path.stem}.{tool}.txt", environment))
     for job in run_jobs(jobs, console, parallel=True):
         verdict = f"FAILED, see {job.log}" if job.status else "".join(job.last_lines(1)).strip("= ")

@@ -1,11 +1,14 @@
 """Records an engine's launches as CUDA graphs, and replays them."""
 
+import os
 from collections.abc import Callable, Hashable
 
 import torch
 
 from ..bench import Unsupported
 from ..kernel import is_planning
+
+GRAPHS_VARIABLE = "KERNEL_COOKBOOK_GRAPHS"  # if it is 0, nothing is recorded: for tools that watch launches
 
 
 class Graphs:
@@ -24,7 +27,7 @@ class Graphs:
         if name in self._graphs:
             return self._graphs[name].replay()
         work()
-        if is_planning():
+        if is_planning() or os.environ.get(GRAPHS_VARIABLE) == "0":
             return
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._stream):

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..bench import Finding, Mismatch, Recipe, Row, Session, Study, Table
 from ..kernel import planning, precompile
 from ..workload import admit
-from . import accuracy, demo, llama, loading, trials
+from . import accuracy, demo, llama, loading, trials, writing
 from .checkpoint import Checkpoint, HubUnreachable
 from .families import LLAMA
 from .generation import Sampling
@@ -55,7 +55,8 @@ class ParallelRecipe:
         if flags.trace and dist.get_rank():
             flags.trace = flags.trace.with_stem(f"{flags.trace.stem}.rank{dist.get_rank()}")
         if demo.wants_text(session):
-            demo.write_text(session, lambda name: self.from_pretrained(name, precision, session.device), LLAMA)
+            load = partial(self.from_pretrained, precision=precision, device=session.device)
+            writing.write_text(session, load, LLAMA)
             return True
         if precision in loading.WEIGHT_BITS:
             raise ValueError(f"--precision {precision} is for --prompt: the checks need floating-point weights")

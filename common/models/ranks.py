@@ -25,6 +25,7 @@ from ..kernel import is_planning
 # gloo sees at once that a rank is gone, so it can wait out a slow download. NCCL knows only by its timeout.
 GLOO_TIMEOUT, NCCL_TIMEOUT = timedelta(minutes=30), timedelta(seconds=45)
 GRACE_SECONDS = 3.0  # for rank 0 to report a fault that all ranks have met
+NCCL_VARIABLE = "KERNEL_COOKBOOK_NCCL"  # if it is 0, ranks always use gloo
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
 
 
@@ -36,7 +37,8 @@ class Ranks:
         self.exchanges = self.bytes_exchanged = 0  # the tensors' sizes, once summed or gathered
         gpus = self.collect(str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None)
         self.gpus = len(set(gpus) - {None})
-        self.backend = "nccl" if self.gpus == self.count else "gloo"  # NCCL refuses ranks that share a GPU
+        has_nccl = dist.is_nccl_available() and os.environ.get(NCCL_VARIABLE) != "0"  # Windows has none
+        self.backend = "nccl" if has_nccl and self.gpus == self.count else "gloo"  # it refuses a shared GPU
         self._group = dist.new_group(backend="nccl", timeout=NCCL_TIMEOUT) if self.backend == "nccl" else None
         self._carrier = device if self.backend == "nccl" else torch.device("cpu")
 

@@ -20,7 +20,7 @@ from ..bench.measure import COUNTS, WORST_LINES
 from ..bench.timing import tensors_in
 from ..bench.verify import run_guarded
 from ..kernel import planning, precompile
-from . import demo, trials
+from . import demo, trials, writing
 from .accuracy_study import accuracy_study
 from .checkpoint import HubUnreachable
 from .families import GPT2, Family
@@ -67,7 +67,7 @@ class ModelRecipe:
         if demo.wants_text(session):
             try:
                 load = partial(self.from_pretrained, precision=precision, device=session.device)
-                demo.write_text(session, load, self.family)
+                writing.write_text(session, load, self.family)
                 return True
             except HubUnreachable as error:
                 if flags.model is not None or session.simulated:

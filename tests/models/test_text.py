@@ -3,7 +3,7 @@
 import json
 import math
 
-from kernel_cookbook.models import accuracy, demo
+from kernel_cookbook.models import accuracy, writing
 from kernel_cookbook.models.checkpoint import Checkpoint
 from kernel_cookbook.models.tokenizer import Tokenizer
 
@@ -70,7 +70,7 @@ def test_gpt2_s_tokenizer_and_the_prose():
 
 
 def test_the_terminal_gets_text_and_no_commands(capsys):
-    demo.show(["[red]<b>\x1b", "[2J\x9b\x07\x08", "\ta\r", "\nb\r", "c\r"])
+    writing.show(["[red]<b>\x1b", "[2J\x9b\x07\x08", "\ta\r", "\nb\r", "c\r"])
     assert capsys.readouterr().out == "[red]<b>\\x1b[2J\\x9b\\x07\\x08\ta\nb\\x0dc\\x0d\n"
 
 
