@@ -246,7 +246,7 @@ one_slab(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap 
     }
 
     Bias strip_bias(bias, p, n);
-    float sums[BN / 2];
+    float sums[BN / 2] = {};  // CUDA 12's assembler serialises wgmmas whose sums start undefined
     for (int k = 0; k < p.K; k += BK) {
         __syncthreads();  // the barrier is set up, and all warpgroups are done with the last slab
         if (threadIdx.x == 0) {

@@ -161,7 +161,7 @@ __device__ void start_scores(Scores& S, u64 Q_i, const Tile<Bc>* K, u32 slot) {
     wgmma_commit();
 }
 
-// Starts O += P V, with the tile V[slot]. The first tile replaces O, so it is never zeroed.
+// Starts O += P V, with the tile V[slot]. A job's first tile replaces O, so it needs no zeroing.
 __device__ void start_values(Outputs& O, const Weights& P, const Tile<Bc>* V, u32 slot, bool first) {
     u64 V_j = wgmma_advance(wgmma_descriptor(V, Bc * ROW_BYTES), slot * sizeof(*V));
     wgmma_fence();
@@ -426,7 +426,7 @@ in_order(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap 
 
     Scores S;
     Weights P;
-    Outputs O;
+    Outputs O = {};  // CUDA 12's assembler serialises wgmmas whose sums start undefined
     Softmax softmax;
     shared.Q_full.wait(0);
     u64 Q_i = queries_at(&shared.Q, 0);
@@ -759,14 +759,14 @@ specialised(const __grid_constant__ TensorMap q, const __grid_constant__ TensorM
 
     if (warpgroup_id() == 0) {
         shrink_registers<PRODUCER_REGISTERS>();
-        if (uniform(warp_id()) == 0) {
+        if (uniform_warp_id() == 0) {
             produce(shared, q, k, v, kv_start, kv_end, schedule, p);
         }
     } else {
         grow_registers<CONSUMER_REGISTERS>();
         Scores S;
         Weights P;
-        Outputs O;
+        Outputs O = {};  // as in rung 1
         int warp = uniform(warp_id() - 4);
         Turns turns{warp / 4, schedule.consumers};
         float scale_log2 = p.scale * LOG2_E;
