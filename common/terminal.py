@@ -26,6 +26,7 @@ def tolerate_any_text() -> None:
 
 
 def _stand_in(error: UnicodeError) -> tuple[str | bytes, int]:
+    assert isinstance(error, UnicodeEncodeError)
     try:
         return codecs.lookup_error("surrogateescape")(error)  # bytes of a path or an argument, as they came
     except UnicodeError:

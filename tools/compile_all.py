@@ -115,7 +115,8 @@ def main() -> int:
     parser.add_argument("--arch", action="append", choices=SIMULATED_CARDS, help="default: sm_90 and sm_75")
     parser.add_argument("--once", action="store_true", help="one variant of each kernel, on the first card for it")
     flags = parser.parse_args()
-    jobs, unreached = [], []
+    jobs: list[Job] = []
+    unreached: list[str] = []
     for path in find_recipes(flags.recipes):
         found, missed = jobs_of(path, flags.arch or ["sm_90", "sm_75"], flags.once)
         jobs, unreached = jobs + found, unreached + missed
