@@ -208,7 +208,7 @@ def test_no_file_is_read_or_written_in_the_encoding_of_the_locale():
         function = ast.unparse(call.func)
         opens = function.endswith((".read_text", ".write_text", ".open")) or function == "open"
         encoded = re.search(r"'(utf-8|utf-8-sig|ascii|rb|wb)'", ast.unparse(call)) if opens else None
-        return opens and not encoded and function not in ("os.open", "demo.write_text", "files.read_text")
+        return opens and not encoded and function not in ("os.open", "writing.write_text", "files.read_text")
 
     root = RECIPES.parent
     for path in [*root.glob("common/**/*.py"), *recipe_paths(), *root.glob("tools/*.py")]:

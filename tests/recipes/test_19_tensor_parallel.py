@@ -11,7 +11,7 @@ from pathlib import Path
 
 import kernel_cookbook as kc
 from kernel_cookbook.loader import RECIPES, load_recipe
-from kernel_cookbook.models import llama, ranks
+from kernel_cookbook.models import llama, parallel_main, ranks
 from kernel_cookbook.models.checkpoint import Checkpoint
 from kernel_cookbook.models.families import LLAMA
 
@@ -165,6 +165,15 @@ def test_a_rank_that_dies_ends_the_run(busy_seconds):
     run = python("-c", DIE, busy_seconds)
     assert run.returncode != 0
     assert "a rank has ended early" in run.stderr
+
+
+@pytest.mark.parametrize("count", ["0", "3000"])
+def test_an_absurd_number_of_ranks_starts_none(monkeypatch, capsys, count):
+    monkeypatch.setattr(sys, "argv", [recipe.__file__, "--ranks", count])
+    monkeypatch.delattr(parallel_main, "run_on_ranks")
+    with pytest.raises(SystemExit, match="2"):
+        parallel_main.main(recipe.__file__)
+    assert "--ranks must be from 1 to 64" in capsys.readouterr().err
 
 
 def entry_of(tmp_path, *flags):
