@@ -86,7 +86,7 @@ def test_every_tile_size(device, monkeypatch, table, tile, view):
     dtype = torch.float32 if table == "FP32_TILES" else torch.bfloat16
     BM, BN, BK = tile[:3]
     a, b = (randn(*shape, dtype=dtype, device=device) for shape in ((BM + 3, 5 * BK + 8), (5 * BK + 8, BN + 8)))
-    compare(run_guarded(recipe.linear, a, as_view(b, view).T), exact_linear(a, b.T))
+    compare(run_guarded(recipe.matmul, a, as_view(b, view)), exact_linear(a, b.T))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -98,7 +98,7 @@ def test_tiles_with_odd_n_add_the_bias_and_return_unrounded_sums(device, dtype):
 
 def test_a_last_band_of_fewer_tiles(device):
     a, b = randn(11 * 32 - 5, 8, device=device), randn(8, 136, device=device)
-    compare(run_guarded(recipe.linear, a, b.T), exact_linear(a, b.T))
+    compare(run_guarded(recipe.matmul, a, b), exact_linear(a, b.T))
 
 
 def test_expanded_inputs(device):

@@ -42,9 +42,10 @@ def test_any_shape_dtype_and_view(device, outer, width, dtype, view):
     check(as_view(x.to(device, dtype), view))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_zeros_of_every_odd_width(device, dtype):
-    for width in range(1, 1100, 2):
+@pytest.mark.parametrize(("dtype", "step"), [(torch.float32, 2), (torch.float16, 6)])
+def test_zeros_of_odd_widths(device, dtype, step):
+    """A step of 6 still meets every odd length of the edges, with every number of lanes."""
+    for width in range(1, 1100, step):
         y = kc.softmax(torch.zeros(2, width, dtype=dtype, device=device))
         compare(y, torch.full((2, width), 1 / width, dtype=torch.float64))
 

@@ -2,7 +2,6 @@ import dataclasses
 import math
 from argparse import Namespace
 from functools import partial
-from unittest import mock
 
 import kernel_cookbook as kc
 from kernel_cookbook.bench import Case, Mismatch, Session, Unsupported, compare
@@ -33,9 +32,8 @@ def scales(device, *shape):
 
 
 def scaled_linear(x_q, x_scale, w_q, w_scale, bias=None, *, out_dtype=torch.float16):
-    """kc.scaled_linear, kept from turning to recipe 12's kernels on an H100."""
-    with mock.patch.object(load_recipe("12"), "pays", lambda _: False):
-        return kc.scaled_linear(x_q, x_scale, w_q, w_scale, bias, out_dtype=out_dtype)
+    """kc.scaled_linear would turn to recipe 12's kernels on an H100."""
+    return recipe.scaled_linear(x_q, x_scale, w_q, w_scale, bias, out_dtype)
 
 
 def expected_linear(x_q, x_scale, w_q, w_scale, bias=None):
@@ -68,6 +66,12 @@ def assert_rounded(x, values, scale):
 def test_quantize_any_shape_and_view(device, outer, K, dtype, view):
     x = as_view(torch.randn(*outer, K, device=device).to(dtype), view)
     assert_rounded(x, *run_guarded(kc.quantize_int8, x))
+
+
+def test_quantize_an_expanded_input(device):
+    for shape in ((1, 8), (3, 1)):
+        x = torch.randn(shape, device=device).expand(3, 8)
+        assert_rounded(x, *run_guarded(kc.quantize_int8, x))
 
 
 @pytest.mark.parametrize("K", [16384, 16388])
@@ -212,7 +216,7 @@ def test_zero_point_corrections_are_exact(any_card, with_zero):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_quantise_then_multiply_is_near_the_float_layer(any_card, dtype):
     x, weight = torch.randn(2, 24, 256, device=any_card).to(dtype)
-    y = scaled_linear(*kc.quantize_int8(x), *kc.quantize_int8(weight), out_dtype=dtype)
+    y = kc.scaled_linear(*kc.quantize_int8(x), *kc.quantize_int8(weight), out_dtype=dtype)
     exact = x.double() @ weight.double().T
     assert 0.005 < (y - exact).norm() / exact.norm() < 0.015
 
@@ -287,7 +291,7 @@ def good_arguments():
 )
 def test_linear_names_bad_input(name, value, error):
     with pytest.raises(error, match=name):
-        scaled_linear(**good_arguments() | {name: value})
+        kc.scaled_linear(**good_arguments() | {name: value})
 
 
 # ---- The judges and the studies
@@ -405,4 +409,4 @@ def test_a_side_stream_and_a_replayed_graph_follow_the_input(K):
 def test_mixed_devices(name):
     arguments = good_arguments() | {"bias": torch.zeros(5)}
     with pytest.raises(ValueError, match=f"{name} is on cpu"):
-        scaled_linear(**{key: x if key == name else x.cuda() for key, x in arguments.items()})
+        kc.scaled_linear(**{key: x if key == name else x.cuda() for key, x in arguments.items()})

@@ -172,6 +172,8 @@ def test_nan_stays_in_its_row(device, N):
 def test_expanded_inputs(device):
     x, gamma = randn(1, 64, device=device).expand(3, 64), randn(1, device=device).expand(64)
     compare(kc.rms_norm(x, gamma), exact(x, [gamma]))
+    parameters = [gamma, randn(1, 64, device=device).expand(16, 64), gamma[:16]]
+    compare(ours(x[:2], parameters), exact(x[:2], parameters))
 
 
 @both_norms

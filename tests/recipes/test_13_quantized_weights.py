@@ -174,6 +174,11 @@ def test_other_group_sizes(device, bits, group_size):
     check(randn(9, 1100, device=device), packed)
 
 
+def test_expanded_inputs(device):
+    packed = check_rounding(randn(1, 576, device=device).expand(19, 576), 4, 128)
+    check(randn(2, 1, device=device).expand(2, 576), packed, randn(1, device=device).expand(19))
+
+
 @pytest.mark.parametrize("M", [17, 200])
 def test_many_rows(device, M):
     packed = kc.quantize_weight(randn(35, 139, device=device), bits=4)
