@@ -1,15 +1,18 @@
 """`kernel-cookbook doctor`: prints what is installed and what to mend, then tries one kernel."""
 
+import importlib.util
 import platform
 import sys
 import warnings
 
 from . import diagnosis, driver
 from .compiler import cache_folder
-from .diagnosis import Package
-from .environment import NO_NVRTC_ON_MACOS
+from .diagnosis import Package, Problem
+from .environment import NO_NVRTC_ON_MACOS, pip
 from .failures import first_line
 from .terminal import printable
+
+OTHER_PACKAGES = ("numpy", "rich", "huggingface_hub", "safetensors", "tokenizers<1", "jinja2", "matplotlib")
 
 
 def doctor() -> int:
@@ -27,7 +30,7 @@ def doctor() -> int:
     _show("NVRTC", setup.nvrtc.version or setup.nvrtc.fault)
     _show("cache", str(cache_folder()))
 
-    problems = diagnosis.problems(setup)
+    problems = [*diagnosis.problems(setup), *_missing_packages()]
     print()
     if (gpus or found.fault) and any(problem.blocks for problem in problems):
         print(f"{f'The {found.gpus[0].name}' if gpus else 'An NVIDIA GPU'} is present but unusable.")
@@ -40,6 +43,12 @@ def doctor() -> int:
     where = "the GPU" if on_gpu else "the simulator"
     print(printable(f"A test kernel FAILED on {where}: {fault}" if fault else f"A test kernel ran on {where}."))
     return 1 if problems or fault else 0
+
+
+def _missing_packages() -> list[Problem]:
+    absent = [name for name in OTHER_PACKAGES if not importlib.util.find_spec(name.partition("<")[0])]
+    problem = Problem(f"not installed: {', '.join(absent)}", f"Run: {pip('install', *absent)}", blocks=False)
+    return [problem] if absent else []
 
 
 def _show(name: str, text: str) -> None:

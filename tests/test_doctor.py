@@ -118,7 +118,11 @@ def test_doctor_works_when_the_packages_do_not(tmp_path):
     command = [sys.executable, "-S", RECIPES / "kernel_cookbook.py", "doctor"]
     run = subprocess.run(command, env={**os.environ, "PYTHONPATH": str(tmp_path)}, capture_output=True, text=True)
     assert (run.returncode, run.stderr) == (1, "")
-    for part in ("torch   cannot be imported (libtorch.so: file too short)", "CuPy    is not installed", "Run: "):
+    for part in (
+        "torch   cannot be imported (libtorch.so: file too short)",
+        "CuPy    is not installed",
+        "install numpy rich",
+    ):
         assert part in run.stdout
 
 

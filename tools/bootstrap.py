@@ -93,6 +93,10 @@ def main(flags: list[str]) -> None:
     if not VENV_PYTHON.exists() or subprocess.run([VENV_PYTHON, __file__, "--probe", *flags]).returncode:
         try:
             set_up_venv(tests)
+        except KeyboardInterrupt:
+            sys.exit("interrupted; run the same command to go on")
+        except OSError as error:
+            sys.exit(f"Could not set up {VENV}: {error}. Set PYTHON to one that has requirements.txt installed.")
         except subprocess.CalledProcessError:
             sys.exit(f"Could not set up {VENV}: the cause is above. Run the same command to try again.")
     print(VENV_PYTHON)
