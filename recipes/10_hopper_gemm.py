@@ -23,7 +23,7 @@ Paper     [1] NVIDIA, PTX ISA: wgmma, cp.async.bulk.tensor, mbarrier
               what            variable       memory
               BM x BN of C    sums           the consumers' registers, BN / 2 a thread
               slabs of A, B   ring.slots     shared memory, STAGES of each
-              C on its way    ring.staging   shared memory, two boxes a warp
+              C on its way    ring.staging   shared memory, two boxes a warp; from rung 6 on, registers first
 
 Limits    Compute capability 9.0 only: later cards dropped wgmma. The rows of A and B must start on 16-byte
           boundaries; kc.matmul and kc.linear send the rest, and a few rows, to recipe 04. K is never split between
@@ -32,7 +32,7 @@ Try       1. In `Cursor::advance`, delete the line that flips the parity, and ru
              the simulator reports the deadlock, with the barrier and the phase that never ends.
           2. In `multiply_tile`, change wgmma_wait<1> to <2>, so that a slot is released too soon. A GPU is wrong
              only now and then; --simulate says that a copy overwrites what a wgmma may still be reading.
-          3. Compare rungs 4 and 5 with --simulate: sharing B saves a third of the bytes read. Rung 6 reads the
+          3. Compare rungs 4 and 5 with --simulate: sharing B saves a third of the bytes read. Rung 7 reads the
              most, because on so small a C it trades reuse for more blocks.
 """
 
@@ -54,6 +54,7 @@ import torch
 from torch import Tensor
 
 ROW_BYTES = 128  # of every slab and box
+WGMMA_ROWS, WARPGROUP_SIZE = 64, 128
 
 
 # ---- Reference: the formula in float64 ----------------------------------------------------------------------
@@ -271,11 +272,12 @@ def one_slab(g: Gemm) -> Tensor:
     c = empty((M, N), g.out_dtype, g.a.device)
     types: dict[str, Any] = {"T": g.a.dtype, "OUT": c.dtype, "TRANSPOSED": g.transposed}
     blocks = ceil_div(M, BM) * ceil_div(N, BN)
-    ONE_SLAB(blocks, 2 * BM, (*maps, g.bias, c, g.sizes), **types, BM=BM, BN=BN, CLUSTER=1)
+    threads = BM // WGMMA_ROWS * WARPGROUP_SIZE
+    ONE_SLAB(blocks, threads, (*maps, g.bias, c, g.sizes), **types, BM=BM, BN=BN, CLUSTER=1)
     return c
 
 
-# ---- Rungs 2 to 5: a producer and consumers around a ring ---------------------------------------------------
+# ---- Rungs 2 to 6: a producer and consumers around a ring ---------------------------------------------------
 # Rung 2. A ring of slots lets the copies run ahead. Each slot has two barriers, and no __syncthreads is left:
 #
 #                  full[s]: 1 arrival + the slab's bytes
@@ -291,12 +293,20 @@ def one_slab(g: Gemm) -> Tensor:
 #
 # Rung 5 (cluster). Two blocks, one above the other in C, need the same slabs of B. As a cluster each fetches half
 # of a slab and TMA delivers it to both. A slot is now empty only when the consumers of BOTH blocks say so.
+#
+# Rung 6 (deferred). All SMs finish a tile at the same moment, and then wait for memory to take all of their C at
+# once. But a consumer has registers to spare for a strip rounded to 16 bits. Hold it there, and store it later:
+#
+#      staged      [ multiply tile 0 ][ store ][ multiply tile 1 ][ store ]
+#      deferred    [ multiply tile 0 ][ multiply tile 1 ][ store ]
+#                                       0   1   2   3              the boxes of tile 0
 
 RING = Snippet(
     r"""
 constexpr int THREADS = (1 + CONSUMERS) * WARPGROUP_SIZE;
 constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
 constexpr int BOX_COLUMNS = ROW_BYTES / sizeof(OUT);  // of C; a box has the 16 rows of a strip
+constexpr int BOXES = BN / BOX_COLUMNS;               // in a strip
 
 struct Ring {
     Slab slots[STAGES];
@@ -360,8 +370,10 @@ __device__ void release(Ring& ring, int slot) {
 }
 
 // Each slab is started before the one before it is waited for, so the tensor cores always have the next in hand.
-template <class Sum>
-__device__ void multiply_tile(Sum (&sums)[BN / 2], Ring& ring, Cursor& cursor, int consumer, const Problem& p) {
+// While they work on slab s, the warp is free to call meanwhile(s).
+template <class Sum, class Chore>
+__device__ void multiply_tile(Sum (&sums)[BN / 2], Ring& ring, Cursor& cursor, int consumer, const Problem& p,
+                              Chore meanwhile) {
     int previous = 0;
     for (int k = 0; k < p.K; k += BK) {
         ring.full[cursor.slot].wait(cursor.parity);
@@ -370,6 +382,7 @@ __device__ void multiply_tile(Sum (&sums)[BN / 2], Ring& ring, Cursor& cursor, i
         if (k > 0) {
             release(ring, previous);
         }
+        meanwhile(k / BK);
         previous = cursor.slot;
         cursor.advance();
     }
@@ -379,21 +392,26 @@ __device__ void multiply_tile(Sum (&sums)[BN / 2], Ring& ring, Cursor& cursor, i
 }
 
 // Where the byte at (row, column) of a swizzled box or slab lies.
-__device__ u8* swizzled(void* box, int row, int column_byte) {
-    return static_cast<u8*>(box) + row * ROW_BYTES + (column_byte ^ row % 8 * 16);
+__device__ u8* swizzled(void* box, u32 row, int column_byte) {
+    return static_cast<u8*>(box) + row * ROW_BYTES + (column_byte ^ (row % 8 * 16));
+}
+
+// Where this lane points stmatrix for the 16 x 16 square that starts at `column` of a box.
+__device__ u8* square_at(OUT* box, int column) {
+    return swizzled(box, lane_id() % 16, (column + lane_id() / 16 * 8) * sizeof(OUT));
 }
 
 // Writes BOX_COLUMNS columns of a strip into a box.
 __device__ void fill_box(OUT* box, const float* sums) {
 #pragma unroll
-    for (int i = 0; i < BOX_COLUMNS / 2; i += 8) {  // a 16 x 16 square at a time
+    for (int i = 0; i < BOX_COLUMNS / 2; i += 8) {  // a square at a time
         if constexpr (sizeof(OUT) == 2) {
             u32 blocks[4];
 #pragma unroll
             for (int block = 0; block < 4; block++) {
                 blocks[block] = pack2<OUT>(sums[i + 2 * block], sums[i + 2 * block + 1]);
             }
-            stmatrix(swizzled(box, lane_id() % 16, (2 * i + lane_id() / 16 * 8) * sizeof(OUT)), blocks);
+            stmatrix(square_at(box, 2 * i), blocks);
         } else {
 #pragma unroll
             for (int j = i; j < i + 8; j += 2) {
@@ -404,24 +422,25 @@ __device__ void fill_box(OUT* box, const float* sums) {
     }
 }
 
-// Stores the strip at (m, n) through the warp's two boxes in turn: it fills one while TMA reads the other.
-__device__ void store_staged(const float (&sums)[BN / 2], Ring& ring, const TensorMap& c, int m, int n) {
-    constexpr int BOXES = BN / BOX_COLUMNS;
-#pragma unroll
-    for (int i = 0; i < BOXES; i++) {
-        OUT* box = ring.staging[warp_id() - 4][i % 2];
-        if (lane_id() == 0) {
-            i == 0 ? tma_store_wait<0>() : tma_store_wait<1>();
-        }
-        __syncwarp();  // TMA has read what the box last held
-        fill_box(box, sums + i * BOX_COLUMNS / 2);
-        fence_for_async_units();
-        __syncwarp();  // the box is whole
-        if (lane_id() == 0) {
-            tma_store(c, box, n + i * BOX_COLUMNS, m);
-            tma_store_commit();
-        }
+// Stores box i of the strip at (m, n). The warp's two boxes take turns: fill(box) writes one while TMA reads the
+// other. A strip starts with the first, which the strip before may have used last.
+template <class Fill>
+__device__ void store_box(Ring& ring, const TensorMap& c, int i, int m, int n, Fill fill) {
+    OUT* box = ring.staging[uniform_warp_id() - 4][i % 2];
+    if (i == 0) {
+        tma_store_wait<0>();
+    } else {
+        tma_store_wait<1>();
     }
+    __syncwarp();  // TMA has read what the box last held
+    fill(box);
+    fence_for_async_units();
+    __syncwarp();  // the box is whole
+    if (elect_one()) {
+        tma_store(c, box, n + i * BOX_COLUMNS, m);
+        tma_store_commit();
+    }
+    __syncwarp();  // the lanes go on together, as wgmma needs
 }
 
 // TMA cannot store rows that start off 16-byte boundaries, as those of GPT-2's 50257 logits do. A box still helps:
@@ -445,21 +464,55 @@ __device__ void store_unaligned(const float (&sums)[BN / 2], Ring& ring, OUT* c,
     }
 }
 
-__device__ void store_strip(const float (&sums)[BN / 2], Ring& ring, const TensorMap& c_map, OUT* c,
-                            const Problem& p, int m, int n) {
-    if constexpr (STAGED && ALIGNED) {
-        store_staged(sums, ring, c_map, m, n);
-    } else if constexpr (STAGED) {
-        store_unaligned(sums, ring, c, p, m, n);
-    } else {
-        store_directly(sums, c, p, m, n);
+// A warp's way out to C.
+struct Output {
+    const TensorMap& map;
+    OUT* c;
+    const Problem& p;
+    u32 held[BN / 16][4];  // rung 6: the last strip, rounded, in squares as stmatrix takes them ...
+    int m = -1, n;         // ... and its corner, once there is one
+
+    // Takes the finished strip at (row, column).
+    __device__ void take(const float (&sums)[BN / 2], Ring& ring, int row, int column) {
+        m = row;
+        n = column;
+        if constexpr (DEFERRED) {
+#pragma unroll
+            for (int i = 0; i < BN / 4; i++) {
+                held[i / 4][i % 4] = pack2<OUT>(sums[2 * i], sums[2 * i + 1]);
+            }
+        } else if constexpr (STAGED && ALIGNED) {
+#pragma unroll
+            for (int i = 0; i < BOXES; i++) {
+                store_box(ring, map, i, m, n, [&](OUT* box) { fill_box(box, sums + i * BOX_COLUMNS / 2); });
+            }
+        } else if constexpr (STAGED) {
+            store_unaligned(sums, ring, c, p, m, n);
+        } else {
+            store_directly(sums, c, p, m, n);
+        }
     }
-}
+
+    // Stores share number `share` of the held boxes, which are spread evenly over `shares`.
+    __device__ void store_held(Ring& ring, int share, int shares) const {
+#pragma unroll
+        for (int i = 0; i < BOXES; i++) {
+            if (DEFERRED && m >= 0 && share == i * shares / BOXES) {
+                store_box(ring, map, i, m, n, [&](OUT* box) {
+#pragma unroll
+                    for (int column = 0; column < BOX_COLUMNS; column += 16) {
+                        stmatrix(square_at(box, column), held[(i * BOX_COLUMNS + column) / 16]);
+                    }
+                });
+            }
+        }
+    }
+};
 
 // Sets up the ring and hands out the roles. Consumers call consume(ring, cursor, consumer, m, n) for each tile.
 template <class Consume>
-__device__ void run_roles(const TensorMap& a, const TensorMap& b, const Problem& p, Consume consume,
-                          const TensorMap* gamma = nullptr) {
+__device__ void run_roles(const TensorMap& a, const TensorMap& b, const Output& output, const Problem& p,
+                          Consume consume, const TensorMap* gamma = nullptr) {
     extern __shared__ __align__(1024) u8 shared[];
     Ring& ring = *reinterpret_cast<Ring*>(shared);
     if (threadIdx.x == 0) {
@@ -471,9 +524,13 @@ __device__ void run_roles(const TensorMap& a, const TensorMap& b, const Problem&
         }
         fence_for_async_units();
     }
-    CLUSTER > 1 ? cluster_sync() : __syncthreads();  // every block's barriers are set up
+    if (CLUSTER > 1) {
+        cluster_sync();  // the barriers of both blocks are set up
+    } else {
+        __syncthreads();  // the barriers are set up
+    }
     let_later_kernels_start();
-    wait_for_earlier_kernels();  // rung 6 gets this far while the kernel before it is still running
+    wait_for_earlier_kernels();  // rung 7 gets this far while the kernel before it is still running
 
     // Three warpgroups start with 168 registers a thread; two already have all that a thread can use.
     if (warpgroup_id() == 0) {
@@ -490,6 +547,7 @@ __device__ void run_roles(const TensorMap& a, const TensorMap& b, const Problem&
         Cursor cursor;
         int consumer = warpgroup_id() - 1;
         for_each_tile(p, [&](int m, int n) { consume(ring, cursor, consumer, m + strip_row(consumer), n); });
+        output.store_held(ring, 0, 1);  // no tile follows the last
         tma_store_wait<0>();
     }
     if (CLUSTER > 1) {
@@ -505,51 +563,76 @@ __device__ void run_roles(const TensorMap& a, const TensorMap& b, const Problem&
 # wgmma also takes A from registers. On the way there a consumer adds up the squares and multiplies by gamma, and
 # the normalised x never exists. That is work for the threads in every tile, against one kernel and one round trip
 # saved: recipe 07 times both. Only bf16 has the range to hold x * gamma before the division.
+# A first reading may skip to SPECIALISED, the kernel of rungs 2 to 7.
 
 NORM = Snippet(
     r"""
-// Loads a step of this warp's rows, adds to their squares, and multiplies them by gamma.
-__device__ void load_normed(u32 (&A)[4], float (&squares)[4], Ring& ring, int slot, int consumer, int step) {
-    int column_byte = step * STEP_BYTES + lane_id() / 16 * 16;
-    u32 gains[4];
-    ldmatrix(A, swizzled(ring.slots[slot].A, strip_row(consumer) + lane_id() % 16, column_byte));
-    ldmatrix(gains, swizzled(ring.gains, slot, column_byte));  // every lane names the same row
-#pragma unroll
-    for (int block = 0; block < 4; block++) {
-        float low = unpack<T>(A[block], 0);
-        float high = unpack<T>(A[block], 1);
-        squares[block] = fmaf(low, low, fmaf(high, high, squares[block]));
-        A[block] = multiply_bfloat16_pairs(A[block], gains[block]);
-    }
-    wgmma_settle(A);
-}
+// A slab of this warp's rows of x, as wgmma takes A, and the gains of the same columns.
+struct Rows {
+    u32 x[STEPS][4];          // blocks 0 and 2 lie in this lane's upper row, 0 and 1 in a step's first 8 columns
+    u32 gains[STEPS / 2][4];  // a block for each 8 columns, alike in all its rows
 
-// A slab goes in two groups of steps, so that one group's A is prepared while the group before it runs.
-__device__ void multiply_normed_tile(float (&sums)[BN / 2], Ring& ring, Cursor& cursor, int consumer, float eps,
-                                     const Problem& p) {
-    constexpr int GROUP = STEPS / 2;
-    float squares[4] = {};  // this lane's share, by block of A: even blocks lie in its upper row
-    int previous = 0;
-    for (int k = 0; k < p.K; k += BK) {
-        ring.full[cursor.slot].wait(cursor.parity);
+    __device__ void load(Ring& ring, int slot, int consumer) {
 #pragma unroll
-        for (int first = 0; first < STEPS; first += GROUP) {
-            u32 A[GROUP][4];
+        for (int step = 0; step < STEPS; step++) {
+            int column_byte = step * STEP_BYTES + lane_id() / 16 * 16;
+            ldmatrix(x[step], swizzled(ring.slots[slot].A, strip_row(consumer) + lane_id() % 16, column_byte));
+        }
 #pragma unroll
-            for (int i = 0; i < GROUP; i++) {
-                load_normed(A[i], squares, ring, cursor.slot, consumer, first + i);
-            }
-            wgmma_fence();
+        for (int pair = 0; pair < STEPS / 2; pair++) {
+            ldmatrix(gains[pair], swizzled(ring.gains, slot, 2 * pair * STEP_BYTES + lane_id() / 8 * 16));
+        }
+    }
+
+    __device__ void add_squares(float (&squares)[4]) const {
 #pragma unroll
-            for (int i = 0; i < GROUP; i++) {
-                wgmma<T, !TRANSPOSED>(sums, A[i], b_descriptor(ring.slots[cursor.slot], first + i));
-            }
-            wgmma_commit();
-            wgmma_wait<1>();
-            if (first == 0 && k > 0) {
-                release(ring, previous);
+        for (int step = 0; step < STEPS; step++) {
+            for (int block = 0; block < 4; block++) {
+                float low = unpack<T>(x[step][block], 0);
+                float high = unpack<T>(x[step][block], 1);
+                squares[block] = fmaf(low, low, fmaf(high, high, squares[block]));
             }
         }
+    }
+
+    __device__ void times_gamma(u32 (&A)[STEPS][4]) {
+#pragma unroll
+        for (int step = 0; step < STEPS; step++) {
+            wgmma_settle(x[step]);  // not before the wait that frees A
+            for (int block = 0; block < 4; block++) {
+                u32 gain = gains[step / 2][step % 2 * 2 + block / 2];
+                A[step][block] = multiply_bfloat16_pairs(x[step][block], gain);
+            }
+            wgmma_settle(A[step]);
+        }
+    }
+};
+
+// A slab is loaded and squared while the tensor cores work on the one before.
+template <class Chore>
+__device__ void multiply_normed_tile(float (&sums)[BN / 2], Ring& ring, Cursor& cursor, int consumer, float eps,
+                                     const Problem& p, Chore meanwhile) {
+    float squares[4] = {};  // this lane's share, by block
+    int previous = 0;
+    for (int k = 0; k < p.K; k += BK) {
+        Rows rows;
+        u32 A[STEPS][4];
+        ring.full[cursor.slot].wait(cursor.parity);
+        rows.load(ring, cursor.slot, consumer);
+        rows.add_squares(squares);
+        wgmma_settle(squares);
+        wgmma_wait<0>();
+        if (k > 0) {
+            release(ring, previous);
+        }
+        rows.times_gamma(A);
+        wgmma_fence();
+#pragma unroll
+        for (int step = 0; step < STEPS; step++) {
+            wgmma<T, !TRANSPOSED>(sums, A[step], b_descriptor(ring.slots[cursor.slot], step));
+        }
+        wgmma_commit();
+        meanwhile(k / BK);
         __syncwarp();  // every lane has read its rows of the slot
         previous = cursor.slot;
         cursor.advance();
@@ -576,18 +659,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTE
 specialised(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
             const __grid_constant__ TensorMap c_map, OUT* c, Problem p, const T* bias,
             const __grid_constant__ TensorMap gamma, float eps) {
+    Output output{c_map, c, p};
     auto consume = [&](Ring& ring, Cursor& cursor, int consumer, int m, int n) {
+        auto store_held = [&](int slab) { output.store_held(ring, slab, ceil_div(p.K, BK)); };
         Bias strip_bias(bias, p, n);
         float sums[BN / 2] = {};
         if constexpr (NORMED) {
-            multiply_normed_tile(sums, ring, cursor, consumer, eps, p);
+            multiply_normed_tile(sums, ring, cursor, consumer, eps, p, store_held);
         } else {
-            multiply_tile(sums, ring, cursor, consumer, p);
+            multiply_tile(sums, ring, cursor, consumer, p, store_held);
         }
         strip_bias.add_to(sums);
-        store_strip(sums, ring, c_map, c, p, m, n);
+        output.take(sums, ring, m, n);
     };
-    run_roles(a, b, p, consume, NORMED ? &gamma : nullptr);
+    run_roles(a, b, output, p, consume, NORMED ? &gamma : nullptr);
 }
 """,
     uses=[NORM, BIAS],
@@ -611,6 +696,7 @@ def launch_ring(
     staged: bool = True,
     persistent: bool = True,
     early: bool = True,
+    deferred: bool = False,
     **defines: Any,
 ) -> Tensor:
     """Launches a kernel made from RING. Its parameters are the three maps, C, the sizes, and then `extra`."""
@@ -625,7 +711,7 @@ def launch_ring(
     blocks = ceil_div(M, BM * cluster) * ceil_div(N, BN) * cluster
     kernel(
         min(blocks, card.sm_count // cluster * cluster) if persistent else blocks,
-        128 + 2 * BM,
+        (1 + BM // WGMMA_ROWS) * WARPGROUP_SIZE,
         (*maps, c_map, c, g.sizes, *extra),
         shared=stages * slot_bytes + staging_bytes,
         early=early,
@@ -638,19 +724,28 @@ def launch_ring(
         STAGED=staged,
         ALIGNED=c_map is not None,
         CLUSTER=cluster,
+        DEFERRED=deferred and c_map is not None and c.element_size() == 2,
         **defines,
     )
     return c
 
 
-def specialised(g: Gemm, tile: Tile, staged: bool = True, persistent: bool = True, early: bool = False) -> Tensor:
-    return launch_ring(SPECIALISED, g, tile, (g.bias, None, 0.0), staged, persistent, early, NORMED=False)
+def specialised(
+    g: Gemm, tile: Tile, staged: bool = True, persistent: bool = True, early: bool = False, deferred: bool = False
+) -> Tensor:
+    """Only a 16-bit C that TMA can store is ever deferred."""
+    return launch_ring(
+        SPECIALISED, g, tile, (g.bias, None, 0.0), staged, persistent, early, deferred, NORMED=False
+    )
 
 
-# ---- Rung 6: a tile to fit the problem ----------------------------------------------------------------------
+# ---- Rung 7: a tile to fit the problem ----------------------------------------------------------------------
 # The largest tile reuses the most, but a small C has too few of them for the SMs. Estimate the time of each tile,
 # and take the best. In a kernel this short, setting up counts too: launched early, it overlaps the one before.
 
+L2_BYTES = 50_000_000
+L2_BYTES_A_CYCLE = 6000  # to all SMs together
+CLUSTER_CYCLES = 1000  # to start and end a cluster
 TILES = [
     Tile(128, 256, 1),
     Tile(128, 256, 2),
@@ -663,11 +758,11 @@ TILES = [
 
 def choose_tile(g: Gemm, tiles: Sequence[Tile] = TILES) -> Tile:
     (M, N, K), sms = g.sizes, card_of(g.a.device).sm_count
-    return _fastest(tuple(tiles), M, N, ceil_div(K * g.a.element_size(), ROW_BYTES), sms)
+    return fastest_tile(tuple(tiles), M, N, ceil_div(K * g.a.element_size(), ROW_BYTES), sms)
 
 
 @lru_cache(maxsize=4096)
-def _fastest(tiles: tuple[Tile, ...], M: int, N: int, slabs: int, sms: int) -> Tile:
+def fastest_tile(tiles: tuple[Tile, ...], M: int, N: int, slabs: int, sms: int) -> Tile:
     def cycles(tile: Tile) -> float:
         BM, BN, cluster = tile
         blocks = ceil_div(M, BM * cluster) * ceil_div(N, BN) * cluster
@@ -680,13 +775,11 @@ def _fastest(tiles: tuple[Tile, ...], M: int, N: int, slabs: int, sms: int) -> T
     return min(tiles, key=cycles)
 
 
-L2_BYTES = 50_000_000
-L2_BYTES_A_CYCLE = 6000  # to all SMs together
-CLUSTER_CYCLES = 1000  # to start and end a cluster
+# ---- The recipe's functions ---------------------------------------------------------------------------------
 
 
 def fitted(g: Gemm) -> Tensor:
-    return specialised(g, choose_tile(g), early=True)
+    return specialised(g, choose_tile(g), early=True, deferred=True)
 
 
 def norm_pays(g: Gemm) -> bool:
@@ -707,7 +800,7 @@ def rms_normed(g: Gemm, gamma: Tensor, eps: float, tile: Tile | None = None) -> 
 
 # ---- Peers, cases, and the run ------------------------------------------------------------------------------
 
-LARGE = Tile(128, 256, 1)
+LARGE, PAIRED = Tile(128, 256, 1), Tile(128, 256, 2)
 LINEAR_LAYERS = [(4096, 3072, 768), (512, 4096, 4096), (128, 8192, 8192), (1024, 2048, 2048)]
 LADDER = Ladder(
     name="16-bit",
@@ -719,7 +812,8 @@ LADDER = Ladder(
         Rung("ring", "a producer and consumers", partial(specialised, tile=LARGE, staged=False, persistent=False)),
         Rung("staged", "C leaves through TMA", partial(specialised, tile=LARGE, persistent=False)),
         Rung("persistent", "a block an SM, many tiles", partial(specialised, tile=LARGE)),
-        Rung("cluster", "two blocks share B", partial(specialised, tile=LARGE._replace(cluster=2))),
+        Rung("cluster", "two blocks share B", partial(specialised, tile=PAIRED)),
+        Rung("deferred", "C leaves during the next tile", partial(specialised, tile=PAIRED, deferred=True)),
         Rung("fitted", "the tile suits the problem", fitted),
     ],
     peers=[Peer("cuBLAS", cublas)],

@@ -53,7 +53,15 @@ from kernel_cookbook.cards import card_of
 from kernel_cookbook.eight_bit import Linear, Quantized
 from kernel_cookbook.gemm import Gemm
 from kernel_cookbook.hopper import is_hopper
-from kernel_cookbook.inputs import as_matrix, ceil_div, check_floats, check_number, check_shapes, rows_aligned
+from kernel_cookbook.inputs import (
+    as_matrix,
+    ceil_div,
+    check_floats,
+    check_number,
+    check_shapes,
+    padded_rows,
+    rows_aligned,
+)
 from kernel_cookbook.kernel import Kernel, Snippet
 from kernel_cookbook.loader import load_recipe
 from kernel_cookbook.memory import empty
@@ -66,7 +74,7 @@ hopper = load_recipe("10")
 
 FP8 = torch.float8_e4m3fn
 LARGEST = 448.0
-SLAB = 128  # values along K
+SLAB, CHUNK = 128, 16  # values along K
 
 Tile = tuple[int, int, int]  # BM, BN, and the blocks of a cluster
 
@@ -244,14 +252,10 @@ __device__ void multiply_slab(float (&sums)[WM / 16][WN / 8][4], const u8* x, co
         }
     }
 #pragma unroll
-    for (int i = 0; i < WM / 16; i++) {
-#pragma unroll
-        for (int j = 0; j < WN / 8; j++) {
-#pragma unroll
-            for (int e = 0; e < 4; e++) {
-                sums[i][j][e] += RESTORE * partial[i][j][e];
-            }
-        }
+    for (int at = 0; at < WM * WN / WARP_SIZE; at++) {  // value at % 4 of the 16 x 8 fragment (i, j)
+        int i = at / (WN / 2);
+        int j = at / 4 % (WN / 8);
+        sums[i][j][at % 4] += RESTORE * partial[i][j][at % 4];
     }
 }
 
@@ -283,32 +287,22 @@ fp8_mma(const e4m3* x, const e4m3* w, const float* __restrict__ Sx, const float*
     cp_async_wait<0>();
 
 #pragma unroll
-    for (int i = 0; i < WM / 16; i++) {
-#pragma unroll
-        for (int j = 0; j < WN / 8; j++) {
-#pragma unroll
-            for (int e = 0; e < 4; e++) {
-                int row = m + warp_m + 16 * i + e / 2 * 8 + lane_id() / 4;
-                int column = n + warp_n + 8 * j + lane_id() % 4 * 2 + e % 2;
-                if (row < M && column < N) {
-                    float shift = bias ? float(bias[column]) : 0.0f;
-                    y[i64(row) * N + column] = OUT(Sx[row] * Sw[column] * sums[i][j][e] + shift);
-                }
-            }
+    for (int at = 0; at < WM * WN / WARP_SIZE; at++) {  // value at % 4 of the 16 x 8 fragment (i, j)
+        int i = at / (WN / 2);
+        int j = at / 4 % (WN / 8);
+        int row = m + warp_m + 16 * i + at / 2 % 2 * 8 + lane_id() / 4;
+        int column = n + warp_n + 8 * j + lane_id() % 4 * 2 + at % 2;
+        if (row < M && column < N) {
+            float shift = bias ? float(bias[column]) : 0.0f;
+            y[i64(row) * N + column] = OUT(Sx[row] * Sw[column] * sums[i][j][at % 4] + shift);
         }
     }
 }
 """)
 
 
-def padded(values: Tensor) -> Tensor:
-    """In rows of whole 16-byte vectors. A zero byte is 0 in e4m3 too."""
-    missing = -values.shape[1] % 16
-    return torch.nn.functional.pad(values.view(torch.int8), (0, missing)).view(values.dtype) if missing else values
-
-
 def fp8_mma(a: Linear) -> Tensor:
-    x, w = padded(a.x.values), padded(a.w.values)
+    x, w = padded_rows(a.x.values, CHUNK), padded_rows(a.w.values, CHUNK)  # a zero byte is 0 in e4m3 too
     (M, K), N, card = x.shape, len(w), card_of(x.device)
     fills_the_gpu = card.sm_count <= (M // 128) * (N // 128)
     BM, BN, WM, WN, stages = (128, 128, 64, 32, 3) if fills_the_gpu else (32, 32, 16, 16, 8)
@@ -444,7 +438,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTE
 scaled_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w,
              const __grid_constant__ TensorMap y_map, OUT* y, Problem p, const float* Sx, const float* Sw,
              const BIAS* bias) {
-    run_roles(x, w, p, [&](Ring& ring, Cursor& cursor, int consumer, int m, int n) {
+    Output output{y_map, y, p};
+    run_roles(x, w, output, p, [&](Ring& ring, Cursor& cursor, int consumer, int m, int n) {
         Factors factors(Sx, Sw, bias, p, m, n);
         float strip[BN / 2] = {};
         if constexpr (PROMOTED) {
@@ -452,10 +447,11 @@ scaled_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__ Tensor
             factors.apply(strip, strip, ring);
         } else {
             SUM sums[BN / 2] = {};  // if left unset, the compiler keeps the last tile's alive, and spills
-            multiply_tile(sums, ring, cursor, consumer, p);
+            auto store_held = [&](int slab) { output.store_held(ring, slab, ceil_div(p.K, BK)); };
+            multiply_tile(sums, ring, cursor, consumer, p, store_held);
             factors.apply(sums, strip, ring);
         }
-        store_strip(strip, ring, y_map, y, p, m, n);
+        output.take(strip, ring, m, n);
     });
 }
 """,
@@ -472,125 +468,27 @@ def why_not_wgmma(a: Linear) -> str | None:
     return None if M and N and K else "TMA takes no empty matrix"
 
 
-def launch(kernel: Kernel, a: Linear, tile: Tile | None, **defines: bool) -> Tensor:
+def wgmma(a: Linear, promoted: bool = False, tile: Tile | None = None, deferred: bool = False) -> Tensor:
     """Without a tile, recipe 10 chooses one to fit the problem."""
     if reason := why_not_wgmma(a):
         raise Unsupported(reason)
-    g = Gemm(padded(a.x.values), padded(a.w.values), True, None, a.dtype)  # 8-bit wgmma needs W as [N, K]
+    x, w = padded_rows(a.x.values, CHUNK), padded_rows(a.w.values, CHUNK)
+    g = Gemm(x, w, True, None, a.dtype)  # 8-bit wgmma needs W as [N, K]
     return hopper.launch_ring(
-        kernel,
+        WGMMA,
         g,
         tile or hopper.choose_tile(g),
         (a.x.scales, a.w.scales, a.bias),
+        deferred=deferred,
         SUM=torch.int32 if g.a.dtype == torch.int8 else torch.float32,
         BIAS=a.dtype if a.bias is None else a.bias.dtype,
-        **defines,
+        PROMOTED=promoted,
     )
 
 
-def wgmma(a: Linear, promoted: bool = False, tile: Tile | None = None) -> Tensor:
-    return launch(WGMMA, a, tile, PROMOTED=promoted)
-
-
 # ---- INT8 and short FP8 sums, last rung: y leaves during the next tile --------------------------------------
-# All SMs finish a tile at the same moment, and then wait for memory to take all of their y at once. Sums that are
-# not promoted leave registers free, enough for a strip rounded to 16 bits. So hold it there, and store it later:
-#
-#      at once   [ multiply tile 0 ][ scale ][ store ][ multiply tile 1 ][ scale ][ store ]
-#      deferred  [ multiply tile 0 ][ scale ][ multiply tile 1 ][ scale ][ store ]
-#                                              0   1   2   3         the boxes of tile 0
-
-DEFERRED = Kernel(
-    r"""
-constexpr int BOXES = BN / BOX_COLUMNS;
-
-// The strip of y at (m, n), rounded.
-struct HeldStrip {
-    u32 squares[BN / 16][4];  // of 16 x 16, as stmatrix takes them
-    int m, n;
-
-    __device__ void take(const float (&y)[BN / 2], int row, int column) {
-        m = row;
-        n = column;
-#pragma unroll
-        for (int i = 0; i < BN / 4; i++) {
-            squares[i / 4][i % 4] = pack2<OUT>(y[2 * i], y[2 * i + 1]);
-        }
-    }
-
-    __device__ void store_box(int i, Ring& ring, const TensorMap& y) const {
-        OUT* box = ring.staging[warp_id() - 4][i % 2];
-        tma_store_wait<1>();
-        __syncwarp();  // TMA has read what the box last held
-#pragma unroll
-        for (int column = 0; column < BOX_COLUMNS; column += 16) {
-            u8* row = swizzled(box, lane_id() % 16, (column + lane_id() / 16 * 8) * sizeof(OUT));
-            stmatrix(row, squares[(i * BOX_COLUMNS + column) / 16]);
-        }
-        fence_for_async_units();
-        __syncwarp();  // the box is whole
-        if (lane_id() == 0) {
-            tma_store(y, box, n + i * BOX_COLUMNS, m);
-            tma_store_commit();
-        }
-    }
-};
-
-// Recipe 10's multiply_tile, which calls meanwhile(slab) while the tensor cores work on that slab.
-template <class Chore>
-__device__ void multiply_slabs(SUM (&sums)[BN / 2], Ring& ring, Cursor& cursor, int consumer, int slabs,
-                               Chore meanwhile) {
-    int previous = 0;
-    for (int slab = 0; slab < slabs; slab++) {
-        ring.full[cursor.slot].wait(cursor.parity);
-        start_slab(sums, ring.slots[cursor.slot], consumer, slab == 0);
-        wgmma_wait<1>();
-        if (slab > 0) {
-            release(ring, previous);
-        }
-        meanwhile(slab);
-        previous = cursor.slot;
-        cursor.advance();
-    }
-    wgmma_wait<0>();
-    wgmma_settle(sums);
-    release(ring, previous);
-}
-
-extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER)
-deferred_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w,
-               const __grid_constant__ TensorMap y_map, OUT* y, Problem p, const float* Sx, const float* Sw,
-               const BIAS* bias) {
-    int slabs = ceil_div(p.K, BK);
-    int tiles = 0;
-    for_each_tile(p, [&](int, int) { tiles++; });
-    int done = 0;
-    HeldStrip held;
-    run_roles(x, w, p, [&](Ring& ring, Cursor& cursor, int consumer, int m, int n) {
-        Factors factors(Sx, Sw, bias, p, m, n);
-        SUM sums[BN / 2] = {};
-        multiply_slabs(sums, ring, cursor, consumer, slabs, [&](int slab) {
-#pragma unroll
-            for (int box = 0; box < BOXES; box++) {
-                if (done > 0 && slab == box * slabs / BOXES) {
-                    held.store_box(box, ring, y_map);
-                }
-            }
-        });
-        float strip[BN / 2];
-        factors.apply(sums, strip, ring);
-        held.take(strip, m, n);
-        if (++done == tiles) {
-#pragma unroll
-            for (int box = 0; box < BOXES; box++) {
-                held.store_box(box, ring, y_map);
-            }
-        }
-    });
-}
-""",
-    uses=[FACTORS],
-)
+# A tile takes half as long as in 16 bits, and its y as long to store. Recipe 10's rung 6 hides that: it holds the
+# rounded strip in registers, and stores it during the next tile. Promoted sums leave no registers for it.
 
 
 def can_defer(a: Linear) -> bool:
@@ -600,7 +498,7 @@ def can_defer(a: Linear) -> bool:
 def deferred(a: Linear, tile: Tile | None = None) -> Tensor:
     if not can_defer(a):
         raise Unsupported("needs a 16-bit y in rows of whole 16-byte vectors")
-    return launch(DEFERRED, a, tile)
+    return wgmma(a, tile=tile, deferred=True)
 
 
 # ---- The recipe's functions ---------------------------------------------------------------------------------

@@ -34,8 +34,9 @@ def two_sms(hopper, monkeypatch):
 @every_tile
 @pytest.mark.parametrize("transposed", [False, True])
 def test_every_tile_over_several_ragged_tiles_and_laps_of_the_ring(two_sms, tile, transposed):
-    g = problem(two_sms, 2 * tile.BM + 3, tile.BN + 8, 200, transposed=transposed, bias=True)
-    compare(run_guarded(recipe.specialised, g, tile=tile), recipe.reference(g))
+    """With one layout of B, a tile has fewer slabs than the widest strip has boxes to store meanwhile."""
+    g = problem(two_sms, 2 * tile.BM + 3, tile.BN + 8, 200 if transposed else 72, transposed=transposed, bias=True)
+    compare(run_guarded(recipe.specialised, g, tile=tile, deferred=True), recipe.reference(g))
 
 
 @pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float32])
@@ -86,7 +87,7 @@ def test_rms_norm_inside_the_gemm(two_sms, size, K):
 def test_no_spill_and_no_serialised_wgmma(tile, transposed):
     g = problem(CPU, 8, 8, 8, transposed=transposed)
     with planning() as launches:
-        recipe.specialised(g, tile=tile)
+        recipe.specialised(g, tile=tile, deferred=True)
         recipe.specialised(g._replace(out_dtype=torch.float32), tile=tile)
         recipe.rms_normed(g, g.a[0], 1e-6, tile=tile)
     assert [(launch.compile().spilled_bytes, launch.compile().slowdowns) for launch in launches] == [(0, [])] * 3
@@ -120,6 +121,15 @@ def test_descriptors_are_cached_and_graphs_follow_their_inputs():
     replay = captured(lambda: recipe.fitted(g))
     g.a.normal_()
     compare(replay(), recipe.reference(g))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", [torch.device("cuda")], scope="session")
+@every_tile
+def test_deferring_changes_no_bit(hopper, tile):
+    for K in (8, 136, 1040):
+        g = problem(hopper, 4001, 4104, K, transposed=True, bias=True)
+        assert torch.equal(run_guarded(recipe.specialised, g, tile, deferred=True), recipe.specialised(g, tile))
 
 
 @pytest.mark.gpu

@@ -9,6 +9,7 @@ from kernel_cookbook import dispatch
 from kernel_cookbook.bench import Case, Mismatch, Session, Unsupported, compare
 from kernel_cookbook.bench.verify import BOUNDS, run_guarded
 from kernel_cookbook.cards import SIMULATED_CARDS, card_of, simulating
+from kernel_cookbook.eight_bit import Linear, Quantized
 from kernel_cookbook.kernel import planning
 from kernel_cookbook.loader import load_recipe
 
@@ -62,7 +63,8 @@ def launches_of(a):
 
 
 def kernels_of(a):
-    return [launch.variant.name for launch in launches_of(a)]
+    variants = [launch.variant for launch in launches_of(a)]
+    return ["deferred" if "#define DEFERRED 1" in variant.source else variant.name for variant in variants]
 
 
 @pytest.fixture(params=["sm_75", "sm_89", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -87,7 +89,7 @@ def test_quantize_any_shape_and_view(device, outer, K, dtype, view):
     values, scale = run_guarded(recipe.quantize_fp8, x)
     assert (values.dtype, values.shape) == (FP8, x.shape)
     assert (scale.dtype, scale.shape) == (torch.float32, x.shape[:-1])
-    recipe.judge_rounding(x.reshape(-1, K))(int8.Quantized(values.view(-1, K), scale.view(-1)), 1.0)
+    recipe.judge_rounding(x.reshape(-1, K))(Quantized(values.view(-1, K), scale.view(-1)), 1.0)
 
 
 def test_every_value_every_tie_and_their_neighbours_round_as_in_torch(either_way):
@@ -177,8 +179,8 @@ def assert_every_pair_of_codes_is_exact(run, device):
     for column in range(4):  # each byte of a register
         values = torch.zeros(256, 16, dtype=torch.uint8, device=device)
         values[:, column] = codes.view(torch.uint8)
-        q = int8.Quantized(values.view(FP8), torch.ones(256, device=device))
-        y = run(int8.Linear(q, q, None, torch.float32))
+        q = Quantized(values.view(FP8), torch.ones(256, device=device))
+        y = run(Linear(q, q, None, torch.float32))
         torch.testing.assert_close(y, expected, rtol=0, atol=0, equal_nan=True)
 
 
@@ -239,7 +241,7 @@ def test_products_of_one_sign_lose_at_most_a_last_bit_each(any_card):
 @both_formats
 def test_expanded_16_bit_scales_and_a_bias_of_another_dtype(device, element):
     a = draw(element, device, 130, 8, 32)
-    x = int8.Quantized(a.x.values[:1].expand(130, 32), a.x.scales[0].half().expand(130))
+    x = Quantized(a.x.values[:1].expand(130, 32), a.x.scales[0].half().expand(130))
     a = a._replace(x=x, w=a.w._replace(scales=a.w.scales.bfloat16()), dtype=torch.float16)
     assert_right(linear(a), a)
 
@@ -280,12 +282,12 @@ def test_an_empty_sum_leaves_the_bias(device, quantize):
 @pytest.mark.parametrize(
     ("element", "M", "N", "K", "kernels"),
     [
-        (torch.int8, 256, 256, 250, ["deferred_wgmma"]),
+        (torch.int8, 256, 256, 250, ["deferred"]),
         (torch.int8, 256, 250, 256, ["scaled_wgmma"]),
         (torch.int8, 32, 12288, 768, ["gemm_mma"]),
-        (torch.int8, 33, 12288, 768, ["deferred_wgmma"]),
-        (torch.int8, 1, 14336, 768, ["deferred_wgmma"]),
-        (torch.int8, 1, 768, 768, ["deferred_wgmma"]),
+        (torch.int8, 33, 12288, 768, ["deferred"]),
+        (torch.int8, 1, 14336, 768, ["deferred"]),
+        (torch.int8, 1, 768, 768, ["deferred"]),
         (torch.int8, 1, 1, 131072, ["naive", "dequantize"]),
         (FP8, 1, 256, 250, ["scaled_wgmma"]),
         (FP8, 256, 256, 0, ["fp8_mma"]),
@@ -333,7 +335,7 @@ def test_new_sizes_compile_nothing_new():
 @both_formats
 def test_all_row_counts_share_one_kernel_for_each_tile(element):
     a = draw(element, CPU, 4100, 1024, 128)
-    fewer = (a._replace(x=int8.Quantized(a.x.values[:M], a.x.scales[:M])) for M in range(1, 4100, 37))
+    fewer = (a._replace(x=Quantized(a.x.values[:M], a.x.scales[:M])) for M in range(1, 4100, 37))
     assert len({launch.variant for one in fewer for launch in launches_of(one)}) <= len(ring.TILES)
 
 
@@ -415,7 +417,7 @@ def test_the_judge_refuses_truncation_and_a_wasteful_scale():
     judge, q = recipe.judge_rounding(x), recipe.torch_round_rows(x)
     judge(q, 1.0)
     truncated = ((x / q.scales[:, None]).view(torch.int32) & -(1 << 20)).view(torch.float32).to(FP8)
-    for wrong in (q._replace(values=truncated), int8.Quantized((q.values.float() / 2).to(FP8), 2 * q.scales)):
+    for wrong in (q._replace(values=truncated), Quantized((q.values.float() / 2).to(FP8), 2 * q.scales)):
         with pytest.raises(Mismatch):
             judge(wrong, 1.0)
 
@@ -462,7 +464,7 @@ def test_every_rung_at_a_large_ragged_size(ladder):
 @pytest.mark.parametrize("promoted", [False, True])
 def test_each_peer_sums_as_precisely_as_the_rung_it_races(hopper, promoted):
     x, w = torch.randn(2, 256, 4096, device=hopper).abs()
-    a = int8.Linear(recipe.round_rows(x), recipe.round_rows(w), None, torch.float32)
+    a = Linear(recipe.round_rows(x), recipe.round_rows(w), None, torch.float32)
     ours, theirs = recipe.wgmma(a, promoted), recipe.scaled_mm(a, fast=not promoted)()
     exact = recipe.reference(a)
     assert recipe.relative_error(ours, exact) == pytest.approx(recipe.relative_error(theirs, exact), rel=0.1)
@@ -499,9 +501,9 @@ def test_inputs_past_2_to_the_31_elements(K):
     x = torch.zeros(2**21 + 4096, K, dtype=torch.float16, device="cuda")
     x[-3:].normal_()
     x_q, x_scale = recipe.quantize_fp8(x)
-    a = draw(FP8, "cuda", 3, 72, K)._replace(x=int8.Quantized(x_q[-3:], x_scale[-3:]), bias=None)
+    a = draw(FP8, "cuda", 3, 72, K)._replace(x=Quantized(x_q[-3:], x_scale[-3:]), bias=None)
     recipe.judge_rounding(x[-3:])(a.x, 1.0)
-    all_rows = int8.Quantized(x_q, x_scale)
+    all_rows = Quantized(x_q, x_scale)
     assert_right(linear(a._replace(x=all_rows))[-3:], a)
     assert_right(linear(a._replace(x=a.w, w=all_rows))[:, -3:].T, a)
 
@@ -511,7 +513,7 @@ def test_inputs_past_2_to_the_31_elements(K):
 def test_an_output_past_2_to_the_31_elements(element, K):
     require_gpu_memory(6)
     a = draw(element, "cuda", 65536, 32776, K, torch.bfloat16)
-    assert_right(linear(a)[-3:], a._replace(x=int8.Quantized(a.x.values[-3:], a.x.scales[-3:])))
+    assert_right(linear(a)[-3:], a._replace(x=Quantized(a.x.values[-3:], a.x.scales[-3:])))
 
 
 @pytest.mark.gpu
@@ -529,7 +531,7 @@ def test_a_side_stream_and_a_replayed_graph_follow_the_input(quantize, K):
         x.normal_()
         on_side = layer()
     side.synchronize()
-    assert_right(on_side, int8.Linear(int8.Quantized(*quantize(x)), int8.Quantized(*w), None, torch.float16))
+    assert_right(on_side, Linear(Quantized(*quantize(x)), Quantized(*w), None, torch.float16))
     assert torch.equal(replay(), on_side)
 
 

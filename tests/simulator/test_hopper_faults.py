@@ -36,7 +36,10 @@ MUTANTS = {
     ),
     "a slot is released while it is read": (
         MULTIPLYING,
-        ("if (k > 0) {\n            release(ring, previous);", "{\n            release(ring, cursor.slot);"),
+        (
+            "<1>();\n        if (k > 0) {\n            release(ring, previous);",
+            "<1>();\n        {\n            release(ring, cursor.slot);",
+        ),
         "tma_load(",
     ),
     "only this block's consumers are awaited": (
@@ -52,12 +55,12 @@ MUTANTS = {
     "a box is refilled while it is stored": (COPYING, ("tma_store_wait<1>()", "tma_store_wait<2>()"), "stmatrix("),
     "a box is stored without a fence": (
         RACE,
-        ("fence_for_async_units();\n        __syncwarp();  // the box", "\n        __syncwarp();  // the box"),
+        ("fill(box);\n    fence_for_async_units();", "fill(box);\n"),
         "tma_store(",
     ),
     "the other block's barriers may not exist yet": (
         RACE,
-        ("CLUSTER > 1 ? cluster_sync() : __syncthreads();", "__syncthreads();"),
+        ("cluster_sync();  // the barriers of", "__syncthreads();  // the barriers of"),
         "tma_multicast(",
     ),
 }
