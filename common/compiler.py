@@ -18,6 +18,7 @@ from . import nvrtc
 from .nvrtc import CompileError as CompileError
 
 OPTIONS = ("--std=c++17", "-lineinfo", "--ptxas-options=-v")
+NVRTC_WITH_A_CACHE = (12, 9)  # of its own, where there is a GPU. What comes from it lacks the assembler's report.
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,8 @@ def compile_cuda(source: str, arch: int) -> Binary:
     # sm_XX rather than compute_XX: only then does the assembler run and check the inline PTX.
     # Hopper's own instructions need the target sm_90a.
     options = (f"-arch=sm_{arch}{'a' if arch == 90 else ''}", *OPTIONS)
+    if nvrtc.version() >= NVRTC_WITH_A_CACHE:
+        options += ("--no-cache",)
     key = hashlib.sha256(repr((source, options, nvrtc_version())).encode()).hexdigest()[:32]
     paths = [cache_folder() / f"{key}.{suffix}" for suffix in ("cubin", "ptx", "log")]
     if (products := _read_entry(paths)) is None:

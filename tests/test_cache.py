@@ -24,6 +24,14 @@ def contents(binary):
     return binary.cubin.read_bytes(), binary.ptx, binary.registers
 
 
+def test_a_source_compiled_twice_still_has_the_assemblers_report(cache):
+    """Where there is a GPU, NVRTC would answer the second time from a cache of its own, without one."""
+    for _ in range(2):
+        binary = compile_cuda(SOURCE, 80)
+        assert binary.registers > 0
+        binary.cubin.unlink()
+
+
 @pytest.mark.parametrize("suffix", [".cubin", ".ptx", ".log"])
 def test_a_damaged_entry_is_compiled_again(cache, suffix):
     binary = compile_cuda(SOURCE, 80)
