@@ -35,11 +35,7 @@ def is_traced(first: object) -> bool:
 
 
 def needs_gradient(*arguments: object) -> bool:
-    if torch.is_grad_enabled():
-        for argument in arguments:
-            if isinstance(argument, Tensor) and argument.requires_grad:
-                return True
-    return _has_tangent(arguments)
+    return _requires_grad(arguments) or _has_tangent(arguments)
 
 
 def custom_op(
@@ -52,11 +48,12 @@ def custom_op(
     """
 
     def decorate(function: Function) -> Function:
-        name, run = function.__name__, replayed(function)
+        name = function.__name__
         remember, backward = gradient or _no_gradient(name)
 
+        @replayed
         def kernel(*arguments: object) -> Any:
-            results = run(*arguments)
+            results = function(*arguments)
             return _no_view(results) if isinstance(results, Tensor) else tuple(map(_no_view, results))
 
         def forward(ctx: Any, *arguments: object) -> Any:
@@ -75,7 +72,7 @@ def custom_op(
                 raise NotImplementedError(f"kc.{name} has no forward-mode derivative")
             if is_traced(arguments[0]):
                 return (transformed.apply if _is_transformed() else op)(*arguments)
-            return with_gradient(*arguments) if needs_gradient(*arguments) else run(*arguments)
+            return with_gradient(*arguments) if _requires_grad(arguments) else kernel(*arguments)
 
         return call
 
@@ -103,6 +100,14 @@ def _is_transformed() -> bool:
 def _no_view(result: Tensor) -> Tensor:
     """Autograd forbids changing in place a result that is a view, as `y += residual` would."""
     return result if result._base is None and result.is_contiguous() else result.contiguous().detach()
+
+
+def _requires_grad(arguments: tuple[object, ...]) -> bool:
+    if torch.is_grad_enabled():
+        for argument in arguments:
+            if getattr(argument, "requires_grad", False):
+                return True
+    return False
 
 
 def _has_tangent(arguments: tuple[object, ...]) -> bool:

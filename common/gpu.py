@@ -7,6 +7,7 @@ import functools
 import importlib
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -17,7 +18,7 @@ import torch
 from .compiler import spelled_for_driver
 from .environment import load_cupy
 from .signature import Argument, Place
-from .tensor_map import TensorMap, encode_map
+from .tensor_map import Layout, TensorMap, encode_map
 
 if TYPE_CHECKING:
     from .kernel import Dim3, Launch
@@ -41,18 +42,18 @@ def launch(plan: Launch, arguments: list[Argument], device_index: int) -> None:
 
 
 class ReadyLaunch:
-    """A launch with its parameters packed once. A call, on its GPU, gives the address of each slot."""
+    """A launch with its parameters packed once. A call, on its GPU, gives each slot's address, and a stream."""
 
     def __init__(self, plan: Launch, arguments: list[bytes | Place], device_index: int) -> None:
         with torch.cuda.device(device_index):
             kernel = _raw_kernel(plan.compile().cubin, plan.variant.name, plan.card.shared_limit, device_index)
-        self._plan, self._device_index = plan, device_index
+        self._plan = plan
         self._function = _driver().CUfunction(kernel.kernel.ptr)
         self._stream: int | None = None
         self._config: Any = None
         places = [(i, *x) for i, x in enumerate(arguments) if isinstance(x, Place)]
         self._pointers = [(i, slot, offset) for i, slot, offset, layout in places if not layout]
-        self._maps = [(i, slot, offset, layout) for i, slot, offset, layout in places if layout]
+        self._maps = [(i, slot, offset, _encoder(layout)) for i, slot, offset, layout in places if layout]
         # The driver takes the address of each parameter. Those that are pointers live in `_words`.
         self._words = (ctypes.c_uint64 * len(arguments))()
         words = ctypes.addressof(self._words)
@@ -61,16 +62,21 @@ class ReadyLaunch:
         self._address = ctypes.addressof(self._parameters)
         self._lock = threading.Lock()  # another thread must not change them until the driver has its copy
 
-    def __call__(self, addresses: list[int]) -> None:
-        stream, plan, words = torch._C._cuda_getCurrentRawStream(self._device_index), self._plan, self._words
+    def __call__(self, addresses: list[int], stream: int) -> None:
         with self._lock:
             if stream != self._stream:
-                self._stream, self._config = stream, _config_for(plan, stream)
+                self._stream, self._config = stream, _config_for(self._plan, stream)
             for i, slot, offset in self._pointers:
-                words[i] = addresses[slot] + offset
-            for i, slot, offset, layout in self._maps:
-                self._parameters[i] = encode_map(addresses[slot] + offset, layout)
-            _launch_with(self._config, self._function, self._address, plan)
+                self._words[i] = addresses[slot] + offset
+            for i, slot, offset, encode in self._maps:
+                self._parameters[i] = encode(addresses[slot] + offset)
+            _launch_with(self._config, self._function, self._address, self._plan)
+
+
+@functools.lru_cache(maxsize=256)
+def _encoder(layout: Layout) -> Callable[[int], bytes]:
+    """encode_map for one layout: an address alone is much quicker to look up."""
+    return functools.lru_cache(maxsize=256)(lambda address: encode_map(address, layout))
 
 
 @functools.cache

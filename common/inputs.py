@@ -35,6 +35,10 @@ def _check_places(tensors: Mapping[str, object]) -> None:
             raise TypeError(f"{name} must be a torch.Tensor, not {kind}: convert it with torch.as_tensor")
         if tensor.layout is not torch.strided or not (tensor.is_cuda or tensor.is_cpu):
             raise TypeError(f"{name} must be dense and on cpu or cuda, not {tensor.layout} on {tensor.device}")
+        if tensor.is_neg():
+            raise TypeError(
+                f"{name} is a lazily negated view, whose memory has the other sign: use .resolve_neg()"
+            )
         if device is None:
             device = tensor.device
         elif tensor.device != device:

@@ -22,7 +22,7 @@ from .rehearsal import Script, rehearse
 from .signature import Place
 
 MAX_KINDS = 4096  # of call
-WORKSPACE_ALIGNMENT = 512  # as torch's allocator gives
+ALIGNMENT = 512  # of a buffer, as torch's allocator gives
 PLAIN_TYPES = frozenset([type(None), bool, int, float, torch.dtype])
 
 _SEEN_ONCE, _NO_SCRIPT = object(), object()
@@ -43,12 +43,10 @@ class Replay:
         self._buffers = [tuple(script.buffers[slot]) for slot in own]
         first = min(script.buffers, default=0)
         moved = {slot: Place(first + i, 0) for i, slot in enumerate(own)}
-        workspace = 0
+        self._workspace_bytes = 0
         for slot in sorted(script.buffers.keys() - own):
-            moved[slot] = Place(first + len(own), workspace)
-            workspace += ceil_div(max(script.buffers[slot].nbytes, 1), WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
-        if workspace:
-            self._buffers.append(((workspace,), (1,), torch.uint8, None))
+            moved[slot] = Place(first + len(own), self._workspace_bytes)
+            self._workspace_bytes += ceil_div(max(script.buffers[slot].nbytes, 1), ALIGNMENT) * ALIGNMENT
 
         def move(place: Place) -> Place:
             slot, offset, _ = moved.get(place.slot, Place(place.slot, 0))
@@ -70,8 +68,15 @@ class Replay:
             buffer = _allocate(shape, strides, dtype)
             tensors.append(fill(buffer) if fill else buffer)
             addresses.append(buffer.data_ptr())
-        for launch in self._launches:
-            launch(addresses)
+        stream = torch._C._cuda_getCurrentRawStream(self._device_index)
+        if self._workspace_bytes:  # from torch's allocator too, but without the cost of a tensor
+            addresses.append(torch._C._cuda_cudaCachingAllocator_raw_alloc(self._workspace_bytes, stream))
+        try:
+            for launch in self._launches:
+                launch(addresses, stream)
+        finally:
+            if self._workspace_bytes:  # whoever gets it next is later in the same stream
+                torch._C._cuda_cudaCachingAllocator_raw_delete(addresses[-1])
         return self._results(tensors)
 
 
@@ -103,16 +108,16 @@ def _describe(
     function: object, arguments: Sequence[Any]
 ) -> tuple[tuple[object, ...], list[Tensor], list[int]] | None:
     """The kind of call, its tensors and their addresses. None unless all are dense GPU tensors or plain values."""
-    kind = [function, torch.are_deterministic_algorithms_enabled()]  # which attention's backward pass obeys
+    kind = [function, torch._C._get_deterministic_algorithms()]  # which attention's backward pass obeys
     tensors, addresses = [], []
     for x in arguments:
         cls = type(x)
         if cls in PLAIN_TYPES:
             kind += cls, x  # 1, 1.0 and True are equal, but are not all accepted
-        elif (cls is Tensor or cls is Parameter) and x.get_device() >= 0:
+        elif (cls is Tensor or cls is Parameter) and (gpu := x.get_device()) >= 0 and not x.is_neg():
             try:
                 address = x.data_ptr()
-                kind += x.shape, x.stride(), x.dtype, x.device, address % VECTOR_BYTES
+                kind += x.shape, x.stride(), x.dtype, gpu, address % VECTOR_BYTES
             except RuntimeError:  # sparse or nested: the function will say so
                 return None
             tensors.append(x)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import kernel_cookbook as kc
 from kernel_cookbook import kernel, ops, replay
 from kernel_cookbook.loader import RECIPES
-from kernel_cookbook.memory import empty, guarded
+from kernel_cookbook.memory import POISON, empty, guarded
 from kernel_cookbook.rehearsal import rehearse
 from kernel_cookbook.tensor_map import TensorMap
 
@@ -35,6 +35,23 @@ def on_the_simulator(launch, arguments):
     kernel._launch_on_simulator(launch, list(map(argument, arguments)))
 
 
+def lend_workspace(size, stream):
+    CALLS[-1].append(torch.full((size,), POISON, dtype=torch.uint8))
+    return CALLS[-1][-1].data_ptr()
+
+
+def take_workspace_back(address):
+    assert CALLS[-1].pop().data_ptr() == address
+
+
+TORCH_ON_A_GPU = {
+    "_cuda_getDevice": lambda: 0,
+    "_cuda_getCurrentRawStream": lambda _: 0,
+    "_cuda_cudaCachingAllocator_raw_alloc": lend_workspace,
+    "_cuda_cudaCachingAllocator_raw_delete": take_workspace_back,
+}
+
+
 @pytest.fixture
 def replays(device, monkeypatch):
     CALLS.clear()
@@ -48,11 +65,12 @@ def replays(device, monkeypatch):
     monkeypatch.setattr(replay.Replay, "__call__", spy)
     if device.type == "cpu":
         monkeypatch.setattr(torch.Tensor, "get_device", lambda _: 0)
-        monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
+        for name, stand_in in TORCH_ON_A_GPU.items():
+            monkeypatch.setattr(torch._C, name, stand_in, raising=False)
         monkeypatch.setattr(replay, "_allocate", torch._C._dynamo.guards._empty_strided_cpu)
         monkeypatch.setattr(ops, "_off_gpu", lambda _: False)
         monkeypatch.setattr(
-            replay, "ReadyLaunch", lambda launch, places, _: lambda _: on_the_simulator(launch, places)
+            replay, "ReadyLaunch", lambda launch, places, _: lambda *_: on_the_simulator(launch, places)
         )
     return CALLS
 
@@ -117,6 +135,8 @@ def test_so_is_another_number_or_type(device, replays):
         kc.rms_norm(x, gamma.int(), eps=1)
     with pytest.raises(TypeError, match="x must be dense"):
         kc.rms_norm(x.to_sparse(), gamma, eps=1)
+    with pytest.raises(TypeError, match="gamma is a lazily negated view"):
+        kc.rms_norm(x, torch._neg_view(gamma), eps=1)
 
 
 def test_replayed_draws_are_fresh_and_follow_torchs_seed(device, replays):
@@ -210,3 +230,18 @@ def test_replays_from_several_threads_streams_and_a_graph():
     graph = captured(lambda: kc.linear(x, weight))
     x.copy_(inputs[1, 1])
     assert torch.equal(graph(), expected[1, 1])
+
+
+@pytest.mark.gpu
+def test_a_workspace_is_given_back_and_a_graph_keeps_its_own():
+    x, gamma, weight = (torch.randn(s, device="cuda").half() for s in [(1024, 256), 256, (256, 256)])
+
+    def call():
+        return kc.layer_norm_linear(x, gamma, gamma, weight)
+
+    expected, before = plain(call), torch.cuda.memory_allocated()
+    assert all(torch.equal(call(), expected) for _ in range(4))
+    assert torch.cuda.memory_allocated() == before
+    graph = captured(call)
+    others = [torch.zeros_like(x) for _ in range(64)]  # one of them would lie where a lost workspace was
+    assert torch.equal(graph(), expected) and not torch.stack(others).any()
