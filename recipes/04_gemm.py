@@ -186,8 +186,8 @@ def shared_tiles(g: Gemm) -> Tensor:
 
 
 # ---- Rung 3: tiles in registers -----------------------------------------------------------------------------
-# Rung 2 still reads two numbers, now from shared memory, for each multiply-add. Give a thread TM x TN sums: for
-# each k, TM numbers of A and TN of B then feed TM * TN multiply-adds.
+# Rung 2 still reads two numbers, now from shared memory, for each multiply-add. Keep its tile, but give a thread
+# TM x TN sums: for each k, TM numbers of A and TN of B then feed TM * TN multiply-adds.
 
 REGISTER_TILES = Kernel(
     r"""
@@ -201,6 +201,7 @@ register_tiles(const T* a, const T* b, const T* bias, OUT* c, Problem p) {
     int x = threadIdx.x % (SIDE / TN) * TN;
     float sums[TM][TN] = {};
     for (int start = 0; start < p.K; start += BK) {
+#pragma unroll
         for (int first = 0; first < SIDE * BK; first += THREADS) {
             int at = first + threadIdx.x;
             A[at / BK][at % BK] = a_at(a, p, m + at / BK, start + at % BK);
@@ -228,7 +229,7 @@ register_tiles(const T* a, const T* b, const T* bias, OUT* c, Problem p) {
 
 
 def register_tiles(g: Gemm) -> Tensor:
-    side, BK, TM, TN = 64, 16, 4, 4
+    side, BK, TM, TN = 32, 32, 4, 2
     threads = side // TM * (side // TN)
     return launch(REGISTER_TILES, g, count_tiles(g, side, side), threads, SIDE=side, BK=BK, TM=TM, TN=TN)
 
