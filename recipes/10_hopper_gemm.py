@@ -779,7 +779,8 @@ def fastest_tile(tiles: tuple[Tile, ...], M: int, N: int, slabs: int, sms: int) 
 
 
 def fitted(g: Gemm) -> Tensor:
-    return specialised(g, choose_tile(g), early=True, deferred=True)
+    tile = choose_tile(g)  # small ones go to small problems, where no next tile follows to hide a store behind
+    return specialised(g, tile, early=True, deferred=tile.BN == 256)
 
 
 def norm_pays(g: Gemm) -> bool:
