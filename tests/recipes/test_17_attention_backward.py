@@ -277,7 +277,8 @@ def test_graph_replay_follows_new_inputs_and_lengths(dtype):
     replay()
     g.d_out.normal_()
     end.fill_(77)
-    check(g, lambda _: replay())
+    shorter = after_forward(*g.a[:3], kv_end=end)
+    check(g._replace(out=shorter.out, lse=shorter.lse), lambda _: replay())
 
 
 @pytest.mark.gpu
