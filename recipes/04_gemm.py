@@ -195,7 +195,7 @@ constexpr int THREADS = SIDE / TM * (SIDE / TN);
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 register_tiles(const T* a, const T* b, const T* bias, OUT* c, Problem p) {
-    __shared__ float A[SIDE][BK], B[BK][SIDE];
+    __shared__ __align__(16) float A[SIDE][BK], B[BK][SIDE];  // aligned, so that neighbours can load as one
     auto [m, n] = tile_corner<SIDE, SIDE>(p);
     int y = threadIdx.x / (SIDE / TN) * TM;
     int x = threadIdx.x % (SIDE / TN) * TN;
