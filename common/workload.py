@@ -15,6 +15,7 @@ from .diagnosis import warn_of_unusable_gpu
 
 LIMIT_VARIABLE = "KERNEL_COOKBOOK_SIMULATE_MINUTES"
 DEFAULT_MINUTES = 10.0
+IDLE_GPU = "CPU tensors run on the simulator, slowly: use .cuda() to run on the GPU"
 
 # Speeds of the simulator on one core, fitted to the public functions: see docs/simulator.md.
 MULTIPLY_ADDS_A_SECOND = 8e7
@@ -62,7 +63,6 @@ def _warn_of_idle_gpu() -> None:
     if torch.cuda.is_available():
         modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
         ours = takewhile(lambda name: name.partition(".")[0] in (__package__, "torch"), modules)
-        message = "CPU tensors run on the simulator, slowly: use .cuda() to run on the GPU"
-        warnings.warn(message, stacklevel=1 + len(list(ours)))  # names the user's own line
+        warnings.warn(IDLE_GPU, stacklevel=1 + len(list(ours)))  # names the user's own line
     else:
         warn_of_unusable_gpu()

@@ -1,7 +1,10 @@
 """What the public functions have in common."""
 
+from argparse import Namespace
+
 import kernel_cookbook as kc
 from kernel_cookbook import workload
+from kernel_cookbook.bench.runner import session_for
 
 import pytest
 import torch
@@ -57,6 +60,14 @@ def test_cpu_tensors_beside_a_gpu_warn_once(monkeypatch, recwarn):
         kc.softmax(torch.zeros(1, 4))
     (warning,) = [warning for warning in recwarn if "simulator" in str(warning.message)]
     assert warning.filename == __file__
+
+
+def test_a_recipe_that_was_told_to_simulate_does_not_warn_of_the_gpu(monkeypatch, recwarn):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    workload._warn_of_idle_gpu.cache_clear()
+    with session_for(Namespace(simulate=True, arch=None)):
+        assert (kc.softmax(torch.zeros(1, 4)) == 0.25).all()
+    assert not [warning for warning in recwarn if "simulator" in str(warning.message)]
 
 
 def test_every_exported_name_exists():

@@ -1,6 +1,7 @@
 """Runs one recipe from the command line."""
 
 import argparse
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,7 @@ from ..compiler import CompileError
 from ..diagnosis import UnusableGpuWarning, unusable_gpu
 from ..failures import explained
 from ..kernel import planning, precompile
+from ..workload import IDLE_GPU
 from . import display, measure, record
 from .flags import adjust, device_for, make_parser, select
 from .ladder import Case, Ladder, Recipe, Rung, Session, Study, Unsupported
@@ -45,6 +47,7 @@ def run(recipe: Recipe, path: Path, doc: str, arguments: Sequence[str]) -> int:
 def session_for(flags: argparse.Namespace) -> Iterator[Session]:
     with simulating(flags.arch), torch.no_grad():
         warnings.filterwarnings("ignore", category=UnusableGpuWarning)  # `describe` says it
+        warnings.filterwarnings("ignore", re.escape(IDLE_GPU))  # --simulate asked for it
         yield Session(device_for(flags), flags)
 
 
