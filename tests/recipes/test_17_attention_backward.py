@@ -94,12 +94,19 @@ def test_the_verifier_does_not_excuse_small_errors_of_the_forward_pass_that_add_
         recipe.verifier(g)(backward(g), 1.0)
 
 
-def test_the_worst_element_is_as_good_as_that_of_torchs_backward_pass(device):
-    g = after_forward(*qkv(device, torch.float16, H=2, Nq=64, Nk=64), causal=True)._replace(d_lse=None)
-    q, k, v = (x.clone().requires_grad_() for x in g.a[:3])
-    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-    for ours, torchs, exact in zip(backward(g), torch.autograd.grad(out, (q, k, v), g.d_out), recipe.reference(g)):
-        assert compare(ours, exact, 1.0).error <= 1.5 * compare(torchs, exact, 1.0).error
+def test_the_gradients_are_as_good_as_those_of_torchs_backward_pass(device):
+    """Over several draws: in one, the worst element of either pass may be twice that of the other."""
+    worst, norm = torch.zeros(2, 3), torch.zeros(2, 3)  # ours and torch's; dq, dk and dv
+    for _ in range(8):
+        g = after_forward(*qkv(device, torch.float16, H=2, Nq=64, Nk=64), causal=True)._replace(d_lse=None)
+        q, k, v = (x.clone().requires_grad_() for x in g.a[:3])
+        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        for who, gradients in enumerate([backward(g), torch.autograd.grad(out, (q, k, v), g.d_out)]):
+            for which, (got, exact) in enumerate(zip(gradients, recipe.reference(g), strict=True)):
+                worst[who, which] += compare(got, exact, 1.0).error
+                norm[who, which] += float((got - exact).norm() / exact.norm())
+    assert (worst[0] <= 1.5 * worst[1]).all()
+    assert (norm[0] <= 1.2 * norm[1]).all()
 
 
 @both_paths
