@@ -68,3 +68,11 @@ def hopper(device):
     if not is_hopper(device):
         pytest.skip("needs an H100")
     return device
+
+
+@pytest.fixture(params=[GPU])
+def h100(request):
+    """As `hopper`, without the simulator: for large problems, and for torch's own kernels."""
+    if not is_hopper(device := torch.device(request.param)):
+        pytest.skip("needs an H100")
+    return device

@@ -112,23 +112,18 @@ def test_what_tma_cannot_take_is_refused_with_the_reason():
         recipe.fitted(g._replace(a=g.a[:0]))
 
 
-@pytest.mark.gpu
-def test_descriptors_are_cached_and_graphs_follow_their_inputs():
-    if not recipe.is_hopper(torch.device("cuda")):
-        pytest.skip("needs an H100")
-    g = problem("cuda", 3000, 2000, 1000, bias=True)
+def test_descriptors_are_cached_and_graphs_follow_their_inputs(h100):
+    g = problem(h100, 3000, 2000, 1000, bias=True)
     assert kernel.TensorMap(g.a, (64, 64)).encode() is kernel.TensorMap(g.a[:], (64, 64)).encode()
     replay = captured(lambda: recipe.fitted(g))
     g.a.normal_()
     compare(replay(), recipe.reference(g))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("device", [torch.device("cuda")], scope="session")
 @every_tile
-def test_deferring_changes_no_bit(hopper, tile):
+def test_deferring_changes_no_bit(h100, tile):
     for K in (8, 136, 1040):
-        g = problem(hopper, 4001, 4104, K, transposed=True, bias=True)
+        g = problem(h100, 4001, 4104, K, transposed=True, bias=True)
         assert torch.equal(run_guarded(recipe.specialised, g, tile, deferred=True), recipe.specialised(g, tile))
 
 

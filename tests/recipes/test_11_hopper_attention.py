@@ -6,7 +6,6 @@ from kernel_cookbook import tensor_map
 from kernel_cookbook.bench import Unsupported, compare
 from kernel_cookbook.bench.verify import run_guarded
 from kernel_cookbook.cards import card_of, simulating
-from kernel_cookbook.hopper import is_hopper
 from kernel_cookbook.kernel import planning
 from kernel_cookbook.loader import load_recipe
 
@@ -235,14 +234,6 @@ def test_lengths_do_not_recompile_and_nothing_spills_or_is_serialised(dtype, d):
     assert (binary.spilled_bytes, binary.stack_bytes, binary.slowdowns) == (0, 0, [])
 
 
-@pytest.fixture
-def h100():
-    if not is_hopper(torch.device("cuda")):
-        pytest.skip("needs an H100")
-    return torch.device("cuda")
-
-
-@pytest.mark.gpu
 @both_widths
 def test_a_full_card_of_ragged_sequences_gives_the_same_bits_every_time(h100, d):
     a = attention(h100, B=24, H=8, Hkv=2, Nq=700, Nk=900, d=d, causal=True)
@@ -255,7 +246,6 @@ def test_a_full_card_of_ragged_sequences_gives_the_same_bits_every_time(h100, d)
     assert all(torch.equal(recipe.flash_3(a), first) for _ in range(20))
 
 
-@pytest.mark.gpu
 @every_rung
 @both_widths
 def test_many_jobs_of_many_tiles(h100, rung, d):
@@ -263,7 +253,6 @@ def test_many_jobs_of_many_tiles(h100, rung, d):
     check(attention(h100, torch.bfloat16, H=70, Nq=400, Nk=700, d=d), rung.run)
 
 
-@pytest.mark.gpu
 def test_an_early_launch_waits_for_the_kernel_that_writes_its_input(h100):
     a = attention(h100, H=4, Nq=64, Nk=4096)
 
@@ -277,7 +266,6 @@ def test_an_early_launch_waits_for_the_kernel_that_writes_its_input(h100):
     assert torch.equal(captured(lambda: chain(lambda: None))(), chain(torch.cuda.synchronize))
 
 
-@pytest.mark.gpu
 def test_descriptors_are_cached(h100, monkeypatch):
     a = attention(h100)
     out = torch.empty_like(a.q)
@@ -288,7 +276,6 @@ def test_descriptors_are_cached(h100, monkeypatch):
     assert tensor_map.encode_map.cache_info().misses == encoded
 
 
-@pytest.mark.gpu
 def test_graph_replay_follows_new_inputs_and_lengths(h100):
     a = attention(h100, Nq=200, Nk=200)._replace(kv_end=torch.tensor([200], device=h100))
     replay = captured(lambda: recipe.flash_3(a))
@@ -297,14 +284,12 @@ def test_graph_replay_follows_new_inputs_and_lengths(h100):
     compare(replay(), recipe.reference(a))
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(("B", "H"), [(65536, 1), (1, 65536)])
 def test_more_sequences_or_heads_than_a_grid_has_rows(h100, B, H):
     a = attention(h100, B=B, H=H, Nq=2, Nk=3, d=8)
     compare(recipe.flash_3(a), (a.q.double() @ a.k.double().mT * a.scale).softmax(-1) @ a.v.double())
 
 
-@pytest.mark.gpu
 def test_past_two_to_the_31_elements(h100):
     require_gpu_memory(12)
     x = torch.randn(2**18 + 1, 1, 64, 128, dtype=torch.float16, device=h100)

@@ -433,10 +433,8 @@ def test_int8_is_finer_until_there_are_outliers(device):
 # ---- What needs a GPU
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("device", [torch.device("cuda")], scope="session")
-def test_only_the_short_sums_get_worse_with_k(hopper):
-    (finding,) = recipe.accumulator(Session(hopper, Namespace()))
+def test_only_the_short_sums_get_worse_with_k(h100):
+    (finding,) = recipe.accumulator(Session(h100, Namespace()))
     errors = {(signs, K): [float(error) for error in rest] for signs, K, *rest in finding.rows}
     for signs in ("mixed", "all positive"):
         own, promoted, widened = errors[signs, 16384]
@@ -459,11 +457,9 @@ def test_every_rung_at_a_large_ragged_size(ladder):
                 assert (judge(run_guarded(rung.run, a), 1.0).bound == 0) == ("whole" in case.sizes)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("device", [torch.device("cuda")], scope="session")
 @pytest.mark.parametrize("promoted", [False, True])
-def test_each_peer_sums_as_precisely_as_the_rung_it_races(hopper, promoted):
-    x, w = torch.randn(2, 256, 4096, device=hopper).abs()
+def test_each_peer_sums_as_precisely_as_the_rung_it_races(h100, promoted):
+    x, w = torch.randn(2, 256, 4096, device=h100).abs()
     a = Linear(recipe.round_rows(x), recipe.round_rows(w), None, torch.float32)
     ours, theirs = recipe.wgmma(a, promoted), recipe.scaled_mm(a, fast=not promoted)()
     exact = recipe.reference(a)
@@ -477,13 +473,11 @@ def test_as_many_columns_as_gpt2_has_tokens(element):
     compare(linear(a), recipe.reference(a), 0.0)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("device", [torch.device("cuda")], scope="session")
 @pytest.mark.parametrize("tile", ring.TILES, ids=lambda tile: "x".join(map(str, tile)))
 @both_formats
-def test_deferring_changes_no_bit(hopper, element, tile):
+def test_deferring_changes_no_bit(h100, element, tile):
     for K in (16, 272, 1040):
-        a = draw(element, hopper, 4001, 4104, K, torch.bfloat16)
+        a = draw(element, h100, 4001, 4104, K, torch.bfloat16)
         assert torch.equal(run_guarded(recipe.deferred, a, tile), recipe.wgmma(a, tile=tile))
 
 
