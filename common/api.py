@@ -60,7 +60,7 @@ def flash_attention(
     """
     if isinstance(causal, Tensor) and causal.dim():
         raise TypeError("causal must be True or False, not a mask: for padding, pass kv_start and kv_end")
-    if not (return_lse or is_traced(q) or needs_gradient(q, k, v)):  # the op would also write the log-sum-exp
+    if not (return_lse or needs_gradient(q, k, v) or is_traced(q)):  # the op would also write the log-sum-exp
         return ops.attend(q, k, v, causal, scale, kv_start, kv_end)
     out, lse = ops.flash_attention(q, k, v, bool(causal), scale, kv_start, kv_end)
     return (out, lse) if return_lse else out

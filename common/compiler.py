@@ -90,7 +90,7 @@ def nvrtc_version() -> str:
 def compile_cuda(source: str, arch: int) -> Binary:
     # sm_XX rather than compute_XX: only then does the assembler run and check the inline PTX.
     # Hopper's own instructions need the target sm_90a.
-    options = (f"-arch=sm_{arch}{'a' if arch == 90 else ''}", *OPTIONS)
+    options: tuple[str, ...] = (f"-arch=sm_{arch}{'a' if arch == 90 else ''}", *OPTIONS)
     if nvrtc.version() >= NVRTC_WITH_A_CACHE:
         options += ("--no-cache",)
     key = hashlib.sha256(repr((source, options, nvrtc_version())).encode()).hexdigest()[:32]

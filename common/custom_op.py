@@ -64,7 +64,7 @@ def custom_op(
         op = _define(name, schema, kernel, shapes)
         torch.library.register_autograd(op, backward, setup_context=remember, lib=_library)
         # Function.apply itself only adds what torch.func needs, at the cost of a launch.
-        with_gradient = super(torch.autograd.Function, _function(name, forward, backward)).apply  # type: ignore[misc]
+        with_gradient = super(torch.autograd.Function, _function(name, forward, backward)).apply
         transformed = _function(name, lambda *arguments: op(*arguments), backward, setup_context=remember)
 
         def call(*arguments: object) -> Any:

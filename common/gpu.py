@@ -57,7 +57,7 @@ class ReadyLaunch:
         # The driver takes the address of each parameter. Those that are pointers live in `_words`.
         self._words = (ctypes.c_uint64 * len(arguments))()
         words = ctypes.addressof(self._words)
-        values = [x if isinstance(x, bytes) else words + 8 * i for i, x in enumerate(arguments)]
+        values: list[Any] = [x if isinstance(x, bytes) else words + 8 * i for i, x in enumerate(arguments)]
         self._parameters = (ctypes.c_char_p * len(arguments))(*values)
         self._address = ctypes.addressof(self._parameters)
         self._lock = threading.Lock()  # another thread must not change them until the driver has its copy

@@ -14,7 +14,10 @@ from .signature import Argument, Place
 from .tensor_map import TensorMap
 
 # Torch's work that a script can hold: clearing a sum, and drawing a seed.
-FILLS = {torch.ops.aten.zero_.default: Tensor.zero_, torch.ops.aten.random_.default: Tensor.random_}
+FILLS: dict[object, Callable[[Tensor], Tensor]] = {
+    torch.ops.aten.zero_.default: Tensor.zero_,
+    torch.ops.aten.random_.default: Tensor.random_,
+}
 
 
 class Buffer(NamedTuple):
@@ -107,7 +110,7 @@ class _Rehearsal(TorchDispatchMode):
     def _place(self, x: Tensor) -> Place:
         for slot, whole in enumerate(self._slots):
             if x.untyped_storage() is whole.untyped_storage():
-                return Place(slot, x.storage_offset() * x.itemsize - whole.storage_offset() * whole.itemsize)
+                return Place(slot, int(x.storage_offset() * x.itemsize - whole.storage_offset() * whole.itemsize))
         raise _OffScript  # a copy: reshape and `to` call themselves views, and make one if they must
 
     def _whole_buffer(self, x: Tensor) -> int:

@@ -40,7 +40,7 @@ class Replay:
         returned = script.results if isinstance(script.results, tuple) else (script.results,)
         # Each allocation has its cost, so the buffers that only kernels touch share one workspace.
         own = [slot for slot, buffer in script.buffers.items() if slot in returned or buffer.fill]
-        self._buffers = [tuple(script.buffers[slot]) for slot in own]
+        self._buffers = [script.buffers[slot] for slot in own]
         first = min(script.buffers, default=0)
         moved = {slot: Place(first + i, 0) for i, slot in enumerate(own)}
         self._workspace_bytes = 0
@@ -99,7 +99,7 @@ def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
         if replay is _SEEN_ONCE:
             script = rehearse(function, arguments)
             replay = _known[kind] = Replay(script, tensors[0].get_device()) if script else _NO_SCRIPT
-        return function(*arguments) if replay is _NO_SCRIPT else replay(tensors, addresses)
+        return replay(tensors, addresses) if isinstance(replay, Replay) else function(*arguments)
 
     return call
 
