@@ -6,19 +6,21 @@ from kernel_cookbook.bench import Finding, Row, Table, record
 from kernel_cookbook.bench.results import RecipeResult
 from kernel_cookbook.book import find_recipe
 
+import measurements
 import publish
 import pytest
+import serving
 import torch
 
-# NVIDIA's H100 data sheet, without sparsity. FP8 has the rate of INT8.
-H100_PEAKS = {"GB/s": 3350, "TFLOP/s": 989, "TOP/s": 1979}
+# NVIDIA's data sheets, without sparsity. FP8 has the rate of INT8.
+PEAKS = {card: {"GB/s": rate, "TFLOP/s": 989, "TOP/s": 1979} for card, rate in (("H100", 3350), ("H200", 4800))}
 
 
 @pytest.fixture
 def root(tmp_path):
     (tmp_path / "docs").mkdir()
-    for page in publish.PAGES:
-        (tmp_path / page).write_text(f"before\n{publish.BEGIN}\nold\n{publish.END}\nafter\n")
+    for page, blocks in publish.PAGES.items():
+        (tmp_path / page).write_text(f"before\n{publish.BEGIN}\nold\n{publish.END}\nafter\n" * len(blocks))
     return tmp_path
 
 
@@ -84,6 +86,21 @@ def test_runs_merge_recipe_by_recipe(root):
     }
 
 
+def test_the_engine_s_figures_are_published_with_their_losses_and_never_overwritten(root):
+    figures = {"ours": {"one prompt": 200.0, "50% load": 7}, "vLLM": {"one prompt": 400.0, "50% load": 9}}
+    result = RecipeResult(findings=[serving.table("Tiny, bf16", figures)])
+    measurements.save("serving", result, torch.device("cpu"), file := root / "serving.json")
+    (entry,) = record.read_results(file)["recipes"].values()
+    entry["versions"]["cupy"] = "14"
+    record.write_results(file, {"serving": entry | {"simulated": False}})
+    publish.publish([file], root)
+    publish.publish([], root)
+    readme, benchmarks = ((root / page).read_text("utf-8") for page in publish.PAGES)
+    assert "| Shape | one prompt |\n| --- | --- |\n| Tiny, bf16 | 200 (**0.50x**) |" in readme
+    assert "| 50% load | 7 | 9 |  |" in benchmarks and "†" not in readme + benchmarks
+    assert not measurements.new_file("serving", root).exists() and (root / "serving.1.json").exists()
+
+
 def test_a_figure_is_marked_once_its_code_changes(root, monkeypatch):
     publish.publish([run_of(root, "05")], root)
     assert not any("†" in (root / page).read_text("utf-8") for page in publish.PAGES)
@@ -115,12 +132,12 @@ def test_the_docs_show_the_published_run_and_mark_what_is_stale():
 
 def test_no_published_rate_is_above_the_hardware_peak():
     entries = record.read_results(publish.ROOT / publish.RESULTS)["recipes"]
-    assert entries
+    assert len({entry["gpu"] for entry in entries.values()}) == 1
     for name, entry in entries.items():
         result = record.result_of(entry)
-        assert "H100" in entry["gpu"]
+        peaks = PEAKS[entry["gpu"].split()[1]]
         assert result.failures() == []
         for table in result.tables:
             unit = "TOP/s" if table.unit == "TFLOP/s" and "FP8" in table.ladder.upper() else table.unit
             rates = [row.rate for row in table.rows if row.rate and row.role != "yardstick"]
-            assert max(rates, default=0) <= H100_PEAKS.get(unit, float("inf")), (name, table.case)
+            assert max(rates, default=0) <= peaks.get(unit, float("inf")), (name, table.case)

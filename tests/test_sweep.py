@@ -5,7 +5,7 @@ from kernel_cookbook.bench import Case, Row, Table, measure, record
 from kernel_cookbook.bench.results import RecipeResult
 from kernel_cookbook.book import find_recipe
 
-import figures
+import measurements
 import publish
 import pytest
 import sweep_ladders
@@ -39,13 +39,13 @@ def test_the_mean_and_the_worst_case_are_published_and_drawn(tmp_path):
         for M, time in ((1, 5.0), (2, 40.0))
     ]
     entry = record.make_entry(find_recipe("05"), RecipeResult(tables), torch.device("cpu"), full=True)
-    entry |= {"simulated": False, "source_hash": figures.sweep_hash()}
+    entry |= {"simulated": False, "source_hash": measurements.source_hash("sweep")}
     entry["versions"]["cupy"] = "14"
     record.write_results(tmp_path / "sweep.json", {"sweep": entry})
     record.write_results(tmp_path / "results.json", {})
     (tmp_path / "docs").mkdir()
-    for page in publish.PAGES:
-        (tmp_path / page).write_text(f"{publish.BEGIN}{publish.END}")
+    for page, blocks in publish.PAGES.items():
+        (tmp_path / page).write_text(f"{publish.BEGIN}{publish.END}" * len(blocks))
 
     publish.publish([tmp_path / "sweep.json"], tmp_path)
     publish.publish([], tmp_path)

@@ -1,6 +1,5 @@
 """Turns the published results into the Markdown tables of the README and docs/benchmarks.md."""
 
-import hashlib
 import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -13,8 +12,17 @@ from kernel_cookbook.book import recipe_paths
 from kernel_cookbook.report import sweep
 from kernel_cookbook.report.run import Climb, Run
 
+import measurements
+
 STALE = "†"
 STALE_NOTE = f"{STALE} The code has changed since this was measured."
+UNMEASURED = "No published figures yet."
+HEADINGS = {
+    "sweep": "The public functions on many shapes",
+    "serving": "The engine beside vLLM and llama.cpp",
+    "server": "The server",
+    "host_cost": "The cost of a call to the host",
+}
 
 
 def headlines(document: dict[str, Any]) -> str:
@@ -30,7 +38,7 @@ def headlines(document: dict[str, Any]) -> str:
             if climb.races:
                 rows.append([link, climb.name, *_summary(climb)])
                 link = ""
-    parts = [_markdown(["Recipe", "Work", "Best rate", "Fastest peer", "Ours over theirs", "Range"], rows)]
+    parts = [_markdown(["Recipe", "Work", "Best rate", "Fastest peer", "Ratio", "Range"], rows)]
     parts += [STALE_NOTE] if STALE in parts[0] else []
     parts += [f"No published figures yet: {', '.join(unmeasured)}."] if unmeasured else []
     return "\n\n".join(parts)
@@ -40,8 +48,14 @@ def all_figures(document: dict[str, Any]) -> str:
     run, parts = Run(document), []
     if ceilings := document["ceilings"]:
         parts.append(f"Measured ceilings: {describe_ceilings(ceilings)}.")
-    if document.get("sweep"):
-        parts.append(sweep_figures(document["sweep"]))
+    for name, heading in HEADINGS.items():
+        parts.append(f"### {heading}")
+        if not (entry := _entry_of(document, name)):
+            parts.append(UNMEASURED)
+        else:
+            parts += [_provenance(entry), *_stale_note(entry, name)]
+            parts += [_markdown(sweep.COLUMNS, sweep.summary(Run(document[name])))] if entry["tables"] else []
+            parts += map(_finding, record.result_of(entry).findings)
     for path in recipe_paths():
         if entry := document["recipes"].get(path.stem):
             parts += [f"### {path.stem}", _provenance(entry)]
@@ -51,16 +65,25 @@ def all_figures(document: dict[str, Any]) -> str:
     return "\n\n".join(parts)
 
 
-def sweep_hash() -> str:
-    """Covers the public functions, and every recipe that they call."""
-    hashes = "".join(map(record.source_hash, sorted(record.PACKAGE.glob("ops/*.py"))))
-    return hashlib.sha256(hashes.encode()).hexdigest()[:16]
+def serving_headlines(document: dict[str, Any]) -> str:
+    """Every rate of tools/serving.py that has a peer."""
+    if not (entry := _entry_of(document, "serving")):
+        return UNMEASURED
+    cells = {
+        finding.title: {row[0]: f"{format_number(row[1])} (**{row[-1]}**)" for row in finding.rows if row[-1]}
+        for finding in record.result_of(entry).findings
+    }
+    works = list(dict.fromkeys(str(work) for row in cells.values() for work in row))
+    rows = [[title, *(row.get(work, "") for work in works)] for title, row in cells.items() if row]
+    return "\n\n".join([_markdown(["Shape", *works], rows), *_stale_note(entry, "serving")])
 
 
-def sweep_figures(document: dict[str, Any]) -> str:
-    entry = document["recipes"]["sweep"]
-    parts = ["### Sweep", _provenance(entry), *[STALE_NOTE] * (entry["source_hash"] != sweep_hash())]
-    return "\n\n".join([*parts, _markdown(sweep.COLUMNS, sweep.summary(Run(document)))])
+def _entry_of(document: dict[str, Any], name: str) -> record.Entry | None:
+    return document[name]["recipes"][name] if document[name] else None
+
+
+def _stale_note(entry: record.Entry, name: str) -> list[str]:
+    return [] if entry["source_hash"] == measurements.source_hash(name) else [STALE_NOTE]
 
 
 def _summary(climb: Climb) -> list[str]:

@@ -1,4 +1,4 @@
-"""Prints, as a Markdown table, the host's time for one call of each tensor function and of torch's like of it.
+"""Measures the host's time for one call of each tensor function, and of the same in torch, for out/host_cost.json.
 
 The inputs are so small that the GPU never holds the host back. A first call is one that cannot be replayed yet.
 """
@@ -8,10 +8,15 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import kernel_cookbook as kc
+from kernel_cookbook.bench import Finding, display
+from kernel_cookbook.bench.results import RecipeResult
 from kernel_cookbook.kernel import replay
+from kernel_cookbook.system.cards import default_device
 
+import measurements
 import torch
 import torch.nn.functional as F
 
@@ -92,11 +97,14 @@ def as_first(call: Call) -> object:
 def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("host_cost.py times launches on a GPU, and torch finds none")
-    print(f"Host microseconds per call: {torch.cuda.get_device_name()}, torch {torch.__version__}\n")
-    print("| Function | Ours | torch | Ours, first call |\n|---|---:|---:|---:|")
+    rows: list[list[str | int]] = []
     for name, (ours, theirs) in pairs("cuda").items():
-        cells = [f"{microseconds(call):.0f}" if call else "" for call in (ours, theirs, partial(as_first, ours))]
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+        calls = ours, theirs, partial(as_first, ours)
+        rows.append([name, *(round(microseconds(call)) if call else "" for call in calls)])
+    found = Finding("The host's microseconds per call", ["function", "ours", "torch", "ours, first call"], rows)
+    display.show_finding(display.make_console(), found)
+    file = measurements.new_file("host_cost", Path("out"))
+    measurements.save("host_cost", RecipeResult(findings=[found]), default_device(), file)
 
 
 if __name__ == "__main__":

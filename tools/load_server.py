@@ -2,6 +2,8 @@
 
 throughput   streams 512 requests, and compares the rate with that of the engine called directly
 faults       sends 5,000 requests, a tenth of them cancelled or malformed, to a pool so small that it preempts
+
+The figures go to server.json.
 """
 
 import argparse
@@ -17,9 +19,13 @@ from pathlib import Path
 from typing import Any
 
 import kernel_cookbook as kc
+from kernel_cookbook.bench import Finding, display
+from kernel_cookbook.bench.results import RecipeResult
 from kernel_cookbook.book import RECIPES
 from kernel_cookbook.models import Model
+from kernel_cookbook.system.cards import default_device
 
+import measurements
 import torch
 
 CLIENTS = 256
@@ -91,7 +97,7 @@ def directly(model: Model, bodies: Sequence[Json]) -> float:
     return time.perf_counter() - start
 
 
-def throughput(name: str) -> bool:
+def throughput(name: str) -> tuple[Finding, bool]:
     pages = 2 * CLIENTS * (512 + 256) // 16
     with serving(name, "--pages", str(pages)) as (port, _):
         model = kc.from_pretrained(name)
@@ -102,20 +108,23 @@ def throughput(name: str) -> bool:
             replies = asyncio.run(ask_all(port, bodies))
             served, direct = time.perf_counter() - start, directly(model, bodies)
     tokens = sum(chunks[-1]["usage"]["completion_tokens"] for _, chunks in replies)
-    print(f"engine {tokens / direct:.0f} tokens/s, server {tokens / served:.0f} tokens/s: {direct / served:.0%}")
-    return tokens == sum(body["max_tokens"] for body in bodies)
+    columns = ["engine, tokens/s", "server, tokens/s", "share"]
+    row: list[str | float] = [tokens / direct, tokens / served, f"{direct / served:.0%}"]
+    found = Finding(f"{name}: {len(bodies)} streams from {CLIENTS} clients", columns, [row])
+    return found, tokens == sum(body["max_tokens"] for body in bodies)
 
 
-def memory(pid: int) -> str:
-    """Of the server and its engine together."""
+def memory(pid: int) -> tuple[int, int]:
+    """The MB in use on the host, by the server and its engine together, and on the GPU."""
     pids = pid, *Path(f"/proc/{pid}/task/{pid}/children").read_text("ascii").split()
     reports = (Path(f"/proc/{each}/status").read_text("ascii") for each in pids)
     resident = sum(int(report.partition("VmRSS:")[2].split()[0]) for report in reports)
     free, total = torch.cuda.mem_get_info()
-    return f"host {resident / 1e3:.0f} MB, GPU {(total - free) / 1e6:.0f} MB"
+    return resident // 1000, (total - free) // 10**6
 
 
-def faults(name: str) -> bool:
+def faults(name: str) -> tuple[Finding, bool]:
+    used = []
     with serving(name, "--precision", "fp32", "--pages", "512") as (port, pid):
         model = kc.from_pretrained(name, "fp32")
         bodies, replies = requests(5000, model.vocabulary, 48, 256, seed=0), []
@@ -126,7 +135,8 @@ def faults(name: str) -> bool:
             body |= malformed[i % 4]
         for first in range(0, len(bodies), 1000):
             replies += asyncio.run(ask_all(port, bodies[first : first + 1000]))
-            print(f"after {len(replies)} requests: {memory(pid)}", flush=True)
+            used.append(memory(pid))
+            print(f"{len(replies)} of {len(bodies)} requests", flush=True)
         time.sleep(0.5)  # for the last cancellations to reach the engine
         (health,) = asyncio.run(ask(port, "/health"))[1]
 
@@ -139,16 +149,42 @@ def faults(name: str) -> bool:
         for body, chunks in random.Random(0).sample(sound, COMPARED)
     )
     lost = health["pages"] - health["free_pages"]
-    print(f"{answered} of {len(sound)} answered; {refused} of 250 refused; {equal} of {COMPARED} as when alone")
-    print(f"{health['preemptions']} preemptions; {lost} pages lost")
-    return (answered, refused, equal, lost) == (len(sound), 250, COMPARED, 0) and health["preemptions"] > 0
+    on_host, on_gpu = (", ".join(map(str, megabytes)) for megabytes in zip(*used))
+    rows = [
+        ["sound requests answered in full", f"{answered} of {len(sound)}"],
+        ["malformed requests refused", f"{refused} of 250"],
+        ["answers equal to the same prompt run alone", f"{equal} of {COMPARED}"],
+        ["preemptions", health["preemptions"]],
+        ["pages lost", lost],
+        ["MB of host memory, after each 1,000 requests", on_host],
+        ["MB of GPU memory, after each 1,000 requests", on_gpu],
+    ]
+    found = Finding(f"{name}, fp32: {len(bodies)} requests, 250 of them cancelled", ["what", "result"], rows)
+    return found, (answered, refused, equal, lost) == (len(sound), 250, COMPARED, 0) and health["preemptions"] > 0
+
+
+TRIALS = {"throughput": throughput, "faults": faults}
+
+
+def main(flags: argparse.Namespace) -> int:
+    result, file = RecipeResult(), measurements.new_file("server", flags.out)
+    for trial in flags.trials:
+        found, passed = TRIALS[trial](flags.model)
+        display.show_finding(display.make_console(), found)
+        result.findings.append(found)
+        if not passed:
+            result.errors.append(f"the trial {trial} failed")
+            print(result.errors[-1])
+        measurements.save("server", result, default_device(), file)
+    return 1 if result.errors else 0
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("trial", choices=["throughput", "faults"])
     parser.add_argument("model", help="a hub name or a folder")
+    parser.add_argument("--trials", nargs="+", choices=list(TRIALS), default=list(TRIALS))
+    parser.add_argument("--out", type=Path, default=Path("out"), help="folder for server.json")
     flags = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this much work needs a GPU")
-    sys.exit(0 if {"throughput": throughput, "faults": faults}[flags.trial](flags.model) else 1)
+    sys.exit(main(flags))

@@ -17,18 +17,22 @@ from kernel_cookbook.report import ladders, roofline, roofs, studies
 from kernel_cookbook.report.run import Run
 
 import figures
+import measurements
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = Path("docs/results/results.json")
-SWEEP = RESULTS.with_name("sweep.json")
-PAGES = {Path("README.md"): figures.headlines, Path("docs/benchmarks.md"): figures.all_figures}
+PAGES = {  # what stands between each pair of markers
+    Path("README.md"): [figures.headlines, figures.serving_headlines],
+    Path("docs/benchmarks.md"): [figures.all_figures],
+}
 BEGIN, END = "<!-- written by tools/publish.py -->", "<!-- end -->"
 
 
 def published(root: Path) -> dict[str, Any]:
-    """The results file, with the sweep's whole file under "sweep"."""
-    results, sweep = (record.read_results(root / f) if (root / f).exists() else None for f in (RESULTS, SWEEP))
-    return {**(results or {"ceilings": None, "recipes": {}}), "sweep": sweep}
+    """The results file, with the whole file of each other measurement under its name."""
+    files = {name: root / RESULTS.with_stem(name) for name in (RESULTS.stem, *measurements.LAYERS)}
+    runs = {name: record.read_results(file) if file.exists() else None for name, file in files.items()}
+    return (runs.pop(RESULTS.stem) or {"ceilings": None, "recipes": {}}) | runs
 
 
 def why_not_publish(name: str, entry: record.Entry) -> str | None:
@@ -37,20 +41,21 @@ def why_not_publish(name: str, entry: record.Entry) -> str | None:
     if failures := record.result_of(entry).failures():
         return f"it failed: {failures[0]}"
     if entry["source_hash"] != (
-        figures.sweep_hash() if name == "sweep" else record.source_hash(find_recipe(name))
+        measurements.source_hash(name) if name in measurements.LAYERS else record.source_hash(find_recipe(name))
     ):
         return "its code has changed since the run"
     return None
 
 
 def pages_for(document: dict[str, Any], root: Path) -> dict[Path, str]:
-    """Each page, with new figures between its two markers."""
+    """Each page, with new figures between its markers."""
     pages = {}
-    for page, render in PAGES.items():
-        text = (root / page).read_text("utf-8")
-        if not (old := re.search(f"{BEGIN}.*?{END}", text, re.DOTALL)):
-            raise ValueError(f"{page} has lost the lines {BEGIN} and {END}")
-        pages[root / page] = text.replace(old[0], f"{BEGIN}\n{render(document)}\n{END}")
+    for page, renders in PAGES.items():
+        first, *rest = re.split(f"{BEGIN}.*?{END}", (root / page).read_text("utf-8"), flags=re.DOTALL)
+        if len(rest) != len(renders):
+            raise ValueError(f"{page} needs {len(renders)} pairs of the lines {BEGIN} and {END}")
+        blocks = (f"{BEGIN}\n{render(document)}\n{END}{after}" for render, after in zip(renders, rest))
+        pages[root / page] = first + "".join(blocks)
     return pages
 
 
@@ -73,16 +78,16 @@ def publish(runs: Sequence[Path], root: Path) -> None:
         for name, entry in run["recipes"].items():
             if reason := why_not_publish(name, entry):
                 raise ValueError(f"{path}: {name} cannot be published, as {reason}")
-        if "sweep" in run["recipes"]:
-            document["sweep"] = run
+        if names := run["recipes"].keys() & measurements.LAYERS:
+            document[names.pop()] = run
             continue
         document["recipes"] |= run["recipes"]
         document["ceilings"] = run["ceilings"] or document["ceilings"]
     document["recipes"] = dict(sorted(document["recipes"].items()))
     files = pages_for(document, root) | pictures_for(document, root)
     record.write_results(root / RESULTS, document["recipes"], document["ceilings"])
-    if document["sweep"]:
-        record.write_results(root / SWEEP, document["sweep"]["recipes"])
+    for name in filter(document.get, measurements.LAYERS):
+        record.write_results(root / RESULTS.with_stem(name), document[name]["recipes"])
     for file, text in files.items():
         record.write_whole(file, text)
 

@@ -4,8 +4,8 @@ Each contender runs in a process of its own, alone on the GPU. The figures go to
 """
 
 import argparse
-import datetime
 import importlib.util
+import itertools
 import json
 import shutil
 import subprocess
@@ -14,20 +14,17 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from kernel_cookbook.bench import Finding, display, record
-from kernel_cookbook.system.cards import card_of, default_device
+from kernel_cookbook.bench import Finding, display
+from kernel_cookbook.bench.results import RecipeResult
+from kernel_cookbook.system.cards import default_device
 from kernel_cookbook.system.failures import explained
 from kernel_cookbook.system.terminal import Parser
 
+import measurements
 from serving_workloads import SHAPES
 
-VERSION = 1  # of serving.json
 SCRIPTS = {"ours": "serving_ours.py", "vLLM": "serving_vllm.py", "llama.cpp": "serving_llama_cpp.py"}
 PRECISIONS = ["bf16", "int4"]
-NOTE = (
-    "Tokens per second, unless a row names a unit. A load is a share of that contender's own rate on 256 requests."
-    " llama.cpp runs F16 and Q4_0, and draws no tokens. vLLM's INT4 keeps a 16-bit head, and ours has one in INT8."
-)
 
 
 def why_not(contender: str) -> str | None:
@@ -57,33 +54,31 @@ def table(title: str, results: dict[str, dict[str, Any]]) -> Finding:
         is_rate = name != "version" and "load" not in name
         lead = f"{ours / max(peers):.2f}x" if is_rate and ours and peers else ""
         rows.append([name, *(figures.get(name, "") for figures in results.values()), lead])
-    return Finding(title, ["work", *results, "ours / best peer"], rows, NOTE)
+    return Finding(title, ["work", *results, "ratio"], rows)
 
 
 def main(flags: argparse.Namespace) -> int:
     if (device := default_device()).type != "cuda":
         raise ValueError("this compares speeds, so it needs a GPU")
-    console, file, failed = display.make_console(), flags.out / "serving.json", False
+    console, result = display.make_console(), RecipeResult()
     for contender in filter(why_not, flags.contenders):
         console.print(f"{contender} is left out: {why_not(contender)}.", soft_wrap=True)
     flags.out.mkdir(parents=True, exist_ok=True)
-    if earlier := record.set_aside(file):
-        console.print(f"The earlier figures are now in {earlier}.", soft_wrap=True)
-    runs: dict[str, dict[str, Any]] = {}
-    document = {"version": VERSION, "gpu": card_of(device).name, "date": str(datetime.date.today()), "runs": runs}
-    for shape in flags.shapes:
-        for precision in flags.precisions:
-            title = f"{shape}'s shape, {precision}"
-            results = runs[title] = {}
-            for contender in (name for name in flags.contenders if not why_not(name)):
-                console.print(f"{title}: {contender}", style="dim")
-                results[contender] = measure(contender, shape, precision, flags.out / "serving.log")
-                record.write_whole(file, json.dumps(document, indent=1))
-                if error := results[contender].get("error"):
-                    console.print(f"{contender} failed: {error}", style="red", soft_wrap=True)
-                    failed = True
-            display.show_finding(console, table(f"{title}, {document['gpu']}", results))
-    return int(failed)
+    file = measurements.new_file("serving", flags.out)
+    for shape, precision in itertools.product(flags.shapes, flags.precisions):
+        title, done = f"{shape}, {precision}", result.findings
+        results: dict[str, dict[str, Any]] = {}
+        for contender in (name for name in flags.contenders if not why_not(name)):
+            console.print(f"{title}: {contender}", style="dim")
+            results[contender] = measure(contender, shape, precision, flags.out / "serving.log")
+            if error := results[contender].get("error"):
+                console.print(f"{contender} failed: {error}", style="red", soft_wrap=True)
+                result.errors.append(f"{title}, {contender}: {error}")
+            result.findings = [*done, table(title, results)]
+            measurements.save("serving", result, device, file)
+        display.show_finding(console, table(title, results))
+    console.print(f"Tokens per second, unless a row names a unit. All figures: {file}.", soft_wrap=True)
+    return 1 if result.errors else 0
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ def figures_of(shape: str, precision: str) -> Iterator[Figure]:
     prompts = workloads.unseen(workloads.mixed_lengths()[0])
     ours.verify(prompts[:1], 8)
     ours.verify(prompts[1:], 8)
-    ours.model.engine.warm_up()
+    ours.model.engine.warm_up(workloads.cache_pages(workloads.SHAPES[shape]))
     yield "version", f"torch {torch.__version__}"
     yield from workloads.measure(ours, shape)
 

@@ -1,4 +1,4 @@
-"""vLLM as a contender of tools/serving.py: its defaults, with dummy weights, and with no tokenizer."""
+"""vLLM as a contender of tools/serving.py: its default kernels and scheduler, dummy weights, and no tokenizer."""
 
 import importlib
 import itertools
@@ -38,7 +38,11 @@ class VLLM:
         config = shape._asdict() | {"architectures": [ARCHITECTURES[shape.model_type]], "eos_token_id": None}
         config |= {"dtype": "bfloat16"} | ({"quantization_config": INT4} if precision == "int4" else {})
         (Path(folder) / "config.json").write_text(json.dumps(config), "utf-8")
-        settings = {"load_format": "dummy", "skip_tokenizer_init": True, "gpu_memory_utilization": 0.8}
+        token_bytes = 4 * shape.num_hidden_layers * shape.num_key_value_heads * shape.head_dim
+        settings = {"load_format": "dummy", "skip_tokenizer_init": True}
+        # With a cache of a given size, the share of memory only has to be free at the start.
+        settings |= {"kv_cache_memory_bytes": 16 * workloads.cache_pages(shape) * token_bytes}
+        settings |= {"gpu_memory_utilization": 0.1}
         self.llm = vllm.LLM(folder, **settings, enable_prefix_caching=False)  # no workload shares a prefix
         self.names = (f"stream {i}" for i in itertools.count())
 

@@ -34,7 +34,7 @@ SHAPES = {
 }
 BATCHES, SHORT_PROMPT, SHORT_ANSWER, LONG_PROMPT = (1, 2, 8, 32), 16, 128, 4000
 REQUESTS, ANSWER = 256, 256
-LOADS, ARRIVAL_SECONDS = (0.5, 0.9), 10.0
+LOADS, ARRIVAL_SECONDS = (0.5, 0.9), 6.0
 RUNS, SLOW_SECONDS = 3, 3.0  # the best run counts; a slow workload has one run fewer
 PREFILL, MANY, NANO = f"prefill of {LONG_PROMPT}", f"{REQUESTS} requests", "nano-vllm's benchmark"
 
@@ -64,6 +64,13 @@ def mixed_lengths() -> tuple[list[Prompt], list[int]]:
     draw = random.Random(0)
     prompts = [[draw.randint(0, 10000) for _ in range(draw.randint(100, 1024))] for _ in range(REQUESTS)]
     return prompts, [draw.randint(100, 1024) for _ in prompts]
+
+
+def cache_pages(shape: Shape) -> int:
+    """Pages of 16 tokens that hold all requests of the largest workload at once. Ours and vLLM get this many."""
+    prompts, counts = mixed_lengths()
+    answers = sum(counts) if shape.model_type == "qwen3" else REQUESTS * ANSWER
+    return (sum(map(len, prompts)) + answers) // 16 + 2 * REQUESTS
 
 
 _shifts = itertools.count()

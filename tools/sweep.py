@@ -9,14 +9,14 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from kernel_cookbook.bench import Ladder, display, measure, record
+from kernel_cookbook.bench import Ladder, display, measure
 from kernel_cookbook.bench.results import RecipeResult
 from kernel_cookbook.kernel import precompile
 from kernel_cookbook.system.cards import default_device
 from kernel_cookbook.system.failures import explained
 from kernel_cookbook.system.terminal import Parser
 
-import figures
+import measurements
 import sweep_ladders
 import torch
 
@@ -45,9 +45,7 @@ def sweep(ladders: Sequence[Ladder], device: torch.device, file: Path) -> int:
                 console.print(f"  {case!r}: {ours.reason or 'no peer takes it'}", style="red", soft_wrap=True)
         if ratios:
             console.print(f"  mean {statistics.geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x")
-        entry = record.make_entry(Path(sweep_ladders.__file__), result, device, full=True)
-        entry["source_hash"] = figures.sweep_hash()
-        record.write_results(file, {"sweep": entry})  # after each function, so that Ctrl-C loses little
+        measurements.save("sweep", result, device, file)  # after each function, so that Ctrl-C loses little
     console.print(f"All figures: {file}. `make report` draws them.", soft_wrap=True)
     return 1 if result.failures() else 0
 
@@ -56,11 +54,8 @@ def main(flags: argparse.Namespace) -> int:
     ladders, device = chosen(flags.functions, flags.seed), default_device()
     if device.type != "cuda":
         raise ValueError("the sweep compares speeds, so it needs a GPU")
-    file = flags.out / "sweep.json"
-    if earlier := record.set_aside(file):
-        print(f"The earlier figures are now in {earlier}.")
     with torch.no_grad():
-        return sweep(ladders, device, file)
+        return sweep(ladders, device, measurements.new_file("sweep", flags.out))
 
 
 if __name__ == "__main__":

@@ -218,8 +218,11 @@ def _sequences(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, _: int) -> list
     return [Heads(q, k, v, True, None, None) for q, k, v in zip(*parts)]
 
 
-def _packed_flash_3(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: int) -> Callable[[], Tensor]:
-    lengths = {"max_seqlen_q": longest, "max_seqlen_k": longest}
+def _packed_flash_3(
+    splits: int, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: int
+) -> Callable[[], Tensor]:
+    """With splits=0 it chooses the number itself."""
+    lengths = {"max_seqlen_q": longest, "max_seqlen_k": longest, "num_splits": splits}
     return outside.flash_3(q, k, v, cu_seqlens_q=offsets, cu_seqlens_k=offsets, causal=True, **lengths)
 
 
@@ -284,7 +287,8 @@ def _attention(draw: random.Random) -> list[Ladder]:
     if importlib.util.find_spec("flash_attn"):
         training.append(Peer("FlashAttention-4", partial(_both_passes, outside.flash_4), compiled=True))
     if importlib.util.find_spec("vllm"):
-        packed.append(Peer("FlashAttention-3", _packed_flash_3, compiled=True))
+        packed.append(Peer("FlashAttention-3", partial(_packed_flash_3, 0), compiled=True))
+        packed.append(Peer("FlashAttention-3, unsplit", partial(_packed_flash_3, 1), compiled=True))
 
     shared = _heads, close_to(_exact), _flops, ours
     grouped, sizes = {"Hq": 16, "Hkv": 4}, (64, 128, 192, 256)

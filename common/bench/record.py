@@ -103,12 +103,14 @@ def write_results(path: Path, recipes: dict[str, Entry], ceilings: Entry | None 
 def may_hold_timings(path: Path) -> bool:
     """True also for a file that is damaged or of a newer version, since we cannot tell."""
     try:
-        results = map(result_of, read_results(path)["recipes"].values())
+        entries = read_results(path)["recipes"].values()
     except ValueError:
         return True
     except FileNotFoundError:
         return False
-    return any(row.microseconds for result in results for table in result.tables for row in table.rows)
+    rows = [row for entry in entries for table in result_of(entry).tables for row in table.rows]
+    has_studies = any(entry["findings"] and entry["full"] and not entry["simulated"] for entry in entries)
+    return has_studies or any(row.microseconds for row in rows)
 
 
 def write_whole(path: Path, text: str) -> None:
