@@ -28,8 +28,8 @@ Paper     [1] Radford et al. 2019, Language Models are Unsupervised Multitask Le
               x, logits   residual stream, output    fp32                           global
 
           GPT-2's residual stream reaches the thousands and its logits the hundreds, where 16 bits are too coarse.
-Borrows   From recipe 09: sample. From recipe 13: the format of integer weights. Prefill is the decoder of
-          common/models, which runs recipe 20's kernels between those of attention and of the products.
+Borrows   From recipe 09: sample. From recipe 13: the format of integer weights. From recipe 20: slot_of, which
+          finds a token in a cache of pages (recipe 03). Prefill is the decoder of common/models.
 Limits    One sequence. Width, MLP width and head size are multiples of 8, up to 8192, 8192 and 256; other models
           run the decoder in a graph. Attention has a block per head, which suits GPT-2's short context; for long
           ones, split the keys as recipe 02 does. Recipe 15 batches sequences, and recipe 16 makes one kernel of
@@ -51,13 +51,14 @@ from kernel_cookbook.bench import Rung, Unsupported, main
 from kernel_cookbook.inputs import ceil_div, power_of_two_from
 from kernel_cookbook.kernel import EARLY_LAUNCH_ARCH, Kernel, Snippet, card_of
 from kernel_cookbook.memory import empty
-from kernel_cookbook.models import Block, Decoder, Matrix, Norm, SequenceEngine, Weights
+from kernel_cookbook.models import PAGE_SIZE, Block, Decoder, Matrix, Norm, Pages, SequenceEngine, Weights
 from kernel_cookbook.studies import GPT2, ModelRecipe, gpt2_config
 
 import torch
 from torch import Tensor
 
 quantized = book.quantized_weights
+small = book.rope_and_gates
 
 SPAN = 8  # neighbouring elements that one thread takes
 MAX_WIDTH = 1024 * SPAN
@@ -84,10 +85,10 @@ class Layer(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """Where new keys and values go: a transformer block's cache [2, heads, context, d], at `position`."""
+    """Where keys and values go. The cache is in pages, so that recipe 15 can lend the step its pool."""
 
-    cache: Tensor
-    position: Tensor
+    cache: Tensor  # a transformer block's part: [2, slots, heads, d]
+    pages: Pages
 
 
 def layers_of(block: Block) -> tuple[Layer, Layer, Layer, Layer]:
@@ -228,16 +229,16 @@ RESULT = Snippet(
 enum { STORE, APPEND, GELU, ADD };
 
 struct Sizes {
-    int N;           // outputs of the layer
-    int d, context;  // of the cache, for APPEND
+    int N;      // outputs of the layer
+    int slots;  // of the cache, for APPEND
 };
 
 // Output n. All that it needs from memory is loaded first, so that `finish` waits for nothing.
 struct Result {
     float scale, bias, residual;
     float* to;
-    T* to_cache;  // as if the position were 0
-    i64 at;       // the position
+    T* to_cache;  // as if the slot were 0
+    i64 at;       // the slot
 
     Result() = default;
     __device__ Result(int n, const float* scales, const float* biases, float* out, T* cache, Sizes s) {
@@ -247,21 +248,20 @@ struct Result {
         scale = scales ? scales[n] : 1.0f;
         bias = biases ? biases[n] : 0.0f;
         if (THEN == APPEND && n >= width) {  // after the queries come all heads' keys, then their values
-            i64 head = (n - width) / s.d;
-            to_cache = cache + head * s.context * s.d + n % s.d;
+            to_cache = n < 2 * width ? cache + (n - width) : cache + i64(s.slots) * width + (n - 2 * width);
         }
     }
 
     // The part that earlier kernels write.
-    __device__ void load_state(const i64* position) {
+    __device__ void load_state(const i64* slot) {
         residual = THEN == ADD ? *to : 0.0f;
-        at = THEN == APPEND ? *position : 0;
+        at = THEN == APPEND ? *slot : 0;
     }
 
     __device__ void finish(float product, Sizes s) const {
         float y = product * scale + bias;
         if (to_cache) {
-            to_cache[at * s.d] = T(y);
+            to_cache[at * (s.N / 3)] = T(y);
         } else {
             *to = THEN == GELU ? gelu(y) : y + residual;
         }
@@ -278,9 +278,8 @@ def row_threads(K: int) -> int:
 
 def result(layer: Layer, out: Tensor, slot: Slot | None) -> tuple[tuple[object, ...], dict[str, Any]]:
     """The arguments that a `Result` needs after its scales, and the defines."""
-    cache, position = slot or (None, None)
-    context, d = (0, 0) if cache is None else cache.shape[2:]
-    arguments = (layer.bias, out, cache, position, (layer.weight.shape[0], d, context))
+    cache, at, slots = (slot.cache, slot.pages.slots, slot.cache.shape[1]) if slot else (None, None, 0)
+    arguments = (layer.bias, out, cache, at, (layer.weight.shape[0], slots))
     return arguments, {"THEN": layer.then, "T": (out if cache is None else cache).dtype}
 
 
@@ -321,7 +320,7 @@ __device__ Span<E> load_weights(const E* weight, const float*, i64 n) {
 
 extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE)
 matvec(const W* weight, const float* group_scales, const float* input, const float* gamma, const float* beta,
-       float eps, const float* scales, const float* biases, float* out, T* cache, const i64* position, Sizes s) {
+       float eps, const float* scales, const float* biases, float* out, T* cache, const i64* slot, Sizes s) {
     __shared__ float partial[WARPS][ROWS];
     int first_row = blockIdx.x * ROWS;
 
@@ -342,7 +341,7 @@ matvec(const W* weight, const float* group_scales, const float* input, const flo
     wait_for_earlier_kernels();
     auto raw = Span<float>::load(input + first_column());
     if (finishes) {
-        result.load_state(position);
+        result.load_state(slot);
     }
     float x[SPAN];
     mine.values(x, raw, eps);
@@ -394,11 +393,11 @@ EPILOGUE = Kernel(
     r"""
 // A thread for each output.
 extern "C" __global__ void epilogue(const float* products, const float* biases, float* out, T* cache,
-                                    const i64* position, Sizes s) {
+                                    const i64* slot, Sizes s) {
     int n = global_thread_id();
     if (n < s.N) {
         Result result(n, nullptr, biases, out, cache, s);
-        result.load_state(position);
+        result.load_state(slot);
         result.finish(products[n], s);
     }
 }
@@ -422,14 +421,15 @@ __device__ float sum_over_keys(float x) {
 }
 
 extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE)
-attend(const float* queries, const T* cache, const i64* position, float* out, int context, float scale) {
+attend(const float* queries, const T* keys, const T* values, const int* table, const int* lengths, float* out,
+       float scale) {
     __shared__ float m_of[WARPS], l_of[WARPS], O_of[WARPS][D];
     let_later_kernels_start();
-    int length = *position + 1;
+    int length = *lengths;
     bool has_span = threadIdx.x % LANES * SPAN < D;
     int column = has_span ? threadIdx.x % LANES * SPAN : 0;
-    const T* keys = cache + i64(blockIdx.x) * context * D + column;
-    const T* values = keys + i64(gridDim.x) * context * D;
+    // Slots past the end may hold anything, even NaN, so the last key is repeated.
+    int slot = slot_of(table, min(int(threadIdx.x) / LANES, length - 1));
     wait_for_earlier_kernels();
     auto q = Span<float>::load(queries + blockIdx.x * D + column);
 
@@ -437,10 +437,11 @@ attend(const float* queries, const T* cache, const i64* position, float* out, in
     float l = 0.0f;
     float O[SPAN] = {};
     for (int first = warp_id() * KEYS_PER_WARP; first < length; first += WARPS * KEYS_PER_WARP) {
-        int key = first + lane_id() / LANES;
-        i64 at = i64(min(key, length - 1)) * D;  // slots past the end may hold anything, even NaN
+        i64 at = (i64(slot) * gridDim.x + blockIdx.x) * D + column;
         auto k = Span<T>::load(keys + at);
         auto v = Span<T>::load(values + at);
+        int key = first + lane_id() / LANES;
+        slot = slot_of(table, min(key + WARPS * KEYS_PER_WARP, length - 1));  // for the next turn
         float dot = 0.0f;
         for (int i = 0; i < SPAN; i++) {
             dot += q[i] * k[i];
@@ -487,7 +488,7 @@ attend(const float* queries, const T* cache, const i64* position, float* out, in
     }
 }
 """,
-    uses=[SPANS],
+    uses=[SPANS, small.PAGES],
 )
 
 
@@ -534,11 +535,11 @@ def epilogue(layer: Layer, products: Tensor, out: Tensor, slot: Slot | None) -> 
 
 
 def attend(q: Tensor, slot: Slot, scale: float, early: bool = False) -> Tensor:
-    _, heads, context, d = slot.cache.shape
-    out = empty(q.shape, torch.float32, q.device)
-    arguments = (q, slot.cache, slot.position, out, context, scale)
-    lanes, warps = power_of_two_from(d // SPAN), 32
-    ATTEND(heads, 32 * warps, arguments, early=early, T=slot.cache.dtype, D=d, LANES=lanes, WARPS=warps)
+    _, _, heads, d = slot.cache.shape
+    out, warps = empty(q.shape, torch.float32, q.device), 32
+    arguments = (q, *slot.cache, slot.pages.table, slot.pages.lengths, out, scale)
+    sizes: dict[str, Any] = {"D": d, "LANES": power_of_two_from(d // SPAN), "WARPS": warps, "PAGE_SIZE": PAGE_SIZE}
+    ATTEND(heads, 32 * warps, arguments, early=early, T=slot.cache.dtype, **sizes)
     return out
 
 
@@ -563,23 +564,34 @@ Apply = Callable[..., None]  # `separate` or `fused`
 # token and the seed must be read from device memory, and the step itself must move them on. The host then never
 # waits for a token before it starts the next step [2]: common/models/generation.py reads them a little behind.
 
-ADVANCE = Kernel(r"""
-// One block. Appends `token` to the sequence, and embeds it as the next step's input.
-extern "C" __global__ void advance(const i64* token, i64* position, i64* ids, const T* tokens,
-                                   const float* positions, float* x, int width, int context) {
+ADVANCE = Kernel(
+    r"""
+// One block. Appends `token` to the sequence, and embeds it as the next step's input. `history` has the id in each
+// slot of the cache, for recipe 15.
+extern "C" __global__ void advance(const i64* token, i64* position, i64* ids, const int* table, i64* slot,
+                                   int* length, i64* history, const T* tokens, const float* positions, float* x,
+                                   int width, int context) {
     i64 id = *token;
     i64 row = max(id, i64(0));  // a failed draw gives -1, which the host sees only some steps later
     i64 next = clamp(*position + 1, 0, context - 1);
+    int next_slot = slot_of(table, next);
     for (int c = threadIdx.x; c < width; c += blockDim.x) {
         x[c] = tokens[row * width + c] + positions[next * width + c];
     }
     __syncthreads();  // every thread has read the old position
     if (threadIdx.x == 0) {
         *position = next;
+        *slot = next_slot;
+        *length = next + 1;
         ids[next] = id;
+        if (next_slot >= 0) {
+            history[next_slot] = id;
+        }
     }
 }
-""")
+""",
+    uses=[small.PAGES],
+)
 
 
 # ---- Rung 4: overlap ----------------------------------------------------------------------------------------
@@ -591,7 +603,7 @@ extern "C" __global__ void advance(const i64* token, i64* position, i64* ids, co
 #                     [start, weights ... |x, sum]                 | is wait_for_earlier_kernels
 #                         [start, weights ........|x, sum]
 #
-# A step's first kernel is not early, so the position, which only the step's last kernel writes, needs no wait.
+# A step's first kernel is not early, so the length and the table, which change only between steps, need no wait.
 
 
 def overlapped(weights: Weights) -> "Engine":
@@ -633,7 +645,7 @@ class Engine(SequenceEngine):
         config, x, apply = self.weights.config, self._x, partial(self._apply, early=self._early)
         q, hidden = (empty((1, size), torch.float32, self.device) for size in (config.width, config.hidden))
         for i, (qkv, projection, up, down) in enumerate(map(layers_of, self.weights.blocks)):
-            slot = Slot(self.cache[i], self.position)
+            slot = Slot(self.pool.storage[i], self.pages)
             apply(qkv, x, q, slot, early=self._early and i > 0)
             apply(projection, self.attend(q, slot, config.attention_scale(i), self._early), x)
             apply(up, x, hidden)
@@ -644,17 +656,9 @@ class Engine(SequenceEngine):
 
     def advance(self) -> None:
         tokens, width = self.weights.tokens, self.weights.config.width
-        arguments = (
-            self.token,
-            self.position,
-            self.ids,
-            tokens,
-            self.weights.places,
-            self._x,
-            width,
-            self.context,
-        )
-        ADVANCE(1, min(32 * ceil_div(width, 32), 1024), arguments, T=tokens.dtype)
+        sequence = self.token, self.position, self.ids, *self.pages[1:], self.pool.history
+        arguments = *sequence, tokens, self.weights.places, self._x, width, self.context
+        ADVANCE(1, min(32 * ceil_div(width, 32), 1024), arguments, T=tokens.dtype, PAGE_SIZE=PAGE_SIZE)
 
 
 # ---- The recipe's function, and the run ---------------------------------------------------------------------

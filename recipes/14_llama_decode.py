@@ -28,12 +28,13 @@ Paper     [1] Touvron et al. 2023, LLaMA, section 2.2                         ht
               x, logits   residual stream, output    fp32                           global
 
           Checkpoints pair element i of a head with i + d / 2. We reorder the rows to pair neighbours, as [2] does.
+          The cache is in pages (recipe 03), so that the step can also run on the pool of recipe 15.
 Borrows   From recipe 09: sample. From recipe 13: the integer weights. From recipe 20: the activations, the
-          embedding, and the kernels of Qwen3's and Gemma's further norms. From recipe 25: the experts. From
-          recipe 02: attention with sinks. Prefill is the decoder of common/models.
-Limits    One sequence. Widths are multiples of 16 up to 32768, and the head size a multiple of 8 up to 256; other
-          models run the decoder in a graph, as do those with latent or linear attention. Production engines
-          batch sequences (recipe 15), and quantise the cache too.
+          embedding, slot_of, and the kernels of Qwen3's and Gemma's further norms. From recipe 25: the experts.
+          Prefill is the decoder of common/models.
+Limits    One sequence, or a few for recipe 15. Widths are multiples of 16 up to 32768, and the head size a
+          multiple of 8 up to 256; other models run the decoder in a graph, as do those with latent or linear
+          attention. Production engines batch many sequences (recipe 15), and quantise the cache too.
 Try       1. Run with --chat --prompt "Why is the sky blue?", and again with --precision int4. The answers soon
              differ, because such a small model loses much accuracy in 4 bits.
           2. In `matvec`, move wait_for_earlier_kernels() above the loads of the weights. The result is the same,
@@ -55,7 +56,7 @@ from kernel_cookbook.bench import Finding, Mismatch, Row, Rung, Session, Table, 
 from kernel_cookbook.inputs import ceil_div, power_of_two_from
 from kernel_cookbook.kernel import EARLY_LAUNCH_ARCH, HOPPER, Kernel, Snippet, card_of, is_hopper
 from kernel_cookbook.memory import empty
-from kernel_cookbook.models import Block, Config, Decoder, FlatCache, Linear, Matrix, Norm, SequenceEngine, Weights
+from kernel_cookbook.models import Block, Config, Decoder, Linear, Matrix, Norm, Pages, SequenceEngine, Weights
 from kernel_cookbook.ops.quantized_weight import QuantizedWeight
 from kernel_cookbook.studies import SMOLLM2, ModelRecipe, Subject, demo, peers, trials
 from kernel_cookbook.studies.subject import random_tensors
@@ -70,6 +71,7 @@ MAX_WIDTH, MAX_HEAD_SIZE = 32768, 256
 REGISTERS_PER_SM = 65536
 SHORT_CONTEXT = 384  # up to this many keys, merging the splits would cost more than splitting saves
 MAX_SPLITS = 32
+MOST_TOKENS = 4
 
 
 class Then(enum.IntEnum):
@@ -93,12 +95,13 @@ class Layer(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """What Then.ROTATE and attention need: the token's position, and a block's cache [2, Hkv, context, d]."""
+    """What Then.ROTATE and attention need: the tokens' positions, and where their sequences' keys lie."""
 
     config: Config
     rotations: Tensor | None
-    position: Tensor
-    cache: Tensor
+    positions: Tensor
+    pages: Pages
+    cache: Tensor  # the block's part of the pool: [2, slots, Hkv, d]
 
 
 # The reference is the forward pass in plain torch and float64, on the weights as they are stored. It is the same
@@ -139,31 +142,35 @@ RESULT = Snippet(
 enum { STORE, ROTATE, GATE, ADD };
 
 struct Sizes {
-    int N;                               // outputs of the layer
-    int heads, kv_heads, d, R, context;  // for ROTATE: it turns the first R elements of a head
-    float multiplier;                    // for ADD
+    int N;             // outputs of the layer
+    float multiplier;  // for ADD
+    // For ROTATE. It turns the first R elements of a head, by a table that has `angles` rows.
+    int heads, kv_heads, d, R, angles, slots;
 };
 
-// Output n. The constructor reads only what no overlapping kernel writes, so it can run early.
+// Output n of token t. The constructor reads only what no overlapping kernel writes, so it can run early.
 struct Result {
     float bias = 0.0f, multiplier = 1.0f;
     float2 turn = {1.0f, 0.0f};  // a cosine and a sine; values are not rotated
     OUT* to = nullptr;
 
     Result() = default;
-    __device__ Result(int n, const float* biases, const float* rotations, const i64* position_of_token, OUT* cache,
-                      OUT* out, Sizes s) {
-        to = out + (THEN == GATE ? n / 2 : n);
+    __device__ Result(int t, int n, const float* biases, const float* rotations, const i64* positions,
+                      const i64* slots, OUT* cache, OUT* out, Sizes s) {
+        to = out + (t * s.N + n) / (THEN == GATE ? 2 : 1);
         bias = HAS_BIAS ? biases[n] : 0.0f;
         multiplier = s.multiplier;
         if constexpr (THEN == ROTATE) {
-            i64 position = clamp(*position_of_token, 0, s.context - 1);
-            int kv_head = n / s.d - s.heads;  // after the queries come all heads' keys, then their values
-            if (kv_head < s.kv_heads && n % s.d < s.R) {
+            i64 position = clamp(positions[t], 0, s.angles - 1);
+            i64 slot = slots[t];
+            int width = s.kv_heads * s.d;
+            int column = n - s.heads * s.d;  // after the queries come all heads' keys, then their values
+            if (column < width && n % s.d < s.R) {
                 turn = reinterpret_cast<const float2*>(rotations)[(position * s.R + n % s.d) / 2];
             }
-            if (kv_head >= 0) {
-                to = cache + (i64(kv_head) * s.context + position) * s.d + n % s.d;
+            if (column >= 0) {
+                i64 row = column < width ? slot : s.slots + slot;
+                to = slot >= 0 ? cache + row * width + (column < width ? column : column - width) : nullptr;
             }
         }
     }
@@ -194,16 +201,18 @@ def result(layer: Layer, out: Tensor, slot: Slot | None) -> tuple[object, ...]:
     """The arguments that a `Result` needs."""
     N = layer.weight.shape[0]
     if slot is None:
-        return layer.bias, None, None, None, out, (N, 0, 0, 0, 0, 0, layer.multiplier)
-    config, R = slot.config, 0 if slot.rotations is None else 2 * slot.rotations.shape[1]
-    sizes = N, config.heads, config.kv_heads, config.head_size, R, config.context, 1.0
-    return layer.bias, slot.rotations, slot.position, slot.cache, out, sizes
+        return layer.bias, None, None, None, None, out, (N, layer.multiplier, 0, 0, 0, 0, 0, 0)
+    angles, pairs = (1, 0) if slot.rotations is None else slot.rotations.shape[:2]
+    _, slots, kv_heads, d = slot.cache.shape
+    sizes = N, 1.0, slot.config.heads, kv_heads, d, 2 * pairs, angles, slots
+    return layer.bias, slot.rotations, slot.positions, slot.pages.slots, slot.cache, out, sizes
 
 
 def layer_defines(layer: Layer, x: Tensor, out: Tensor) -> dict[str, Any]:
     """What comes before and after the product."""
     defines: dict[str, Any] = {"IN": x.dtype, "NORM": layer.norm is not None, "HAS_BIAS": layer.bias is not None}
-    return defines | {"THEN": layer.then, "KIND": small.kind_of(layer.activation), "OUT": out.dtype}
+    defines |= {"THEN": layer.then, "KIND": small.kind_of(layer.activation), "OUT": out.dtype}
+    return defines | {"TOKENS": len(x)}
 
 
 # ---- Rung 1: a kernel per matrix ----------------------------------------------------------------------------
@@ -217,6 +226,9 @@ def layer_defines(layer: Layer, x: Tensor, out: Tensor) -> dict[str, Any]:
 #
 # RMSNorm costs no pass of its own. It divides the whole row by one number, so that can wait until after the
 # product: W norm(x) = W (gamma * x) / rms(x), and the sum of squares is one more sum over the threads.
+#
+# On a first reading, take TOKENS to be 1. Recipe 15 also passes a token from each of a few sequences, which then
+# share every weight that is loaded.
 
 WEIGHTS = Snippet(
     r"""
@@ -277,9 +289,12 @@ __device__ int column_of(int c) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 matvec(const void* matrix, const float* scales, const IN* input, const float* gamma, float eps,
-       const float* biases, const float* rotations, const i64* position, OUT* cache, OUT* out, Sizes s) {
-    __shared__ float sums_of[WARPS][ROWS], squares_of[WARPS];
+       const float* biases, const float* rotations, const i64* positions, const i64* slots, OUT* cache, OUT* out,
+       Sizes s) {
+    __shared__ float sums_of[WARPS][TOKENS][ROWS], squares_of[WARPS][TOKENS];
     int first_row = blockIdx.x * ROWS;
+    int own_token = lane_id() / ROWS % TOKENS;  // the first warp has a lane for each result
+    int own_row = lane_id() % ROWS;
 
     // First load what does not depend on the kernel before. The two calls about other kernels are for rung 3.
     let_later_kernels_start();
@@ -296,48 +311,57 @@ matvec(const void* matrix, const float* scales, const IN* input, const float* ga
         }
     }
     Result result;
-    if (threadIdx.x < min(ROWS, s.N - first_row)) {
-        result = Result(first_row + threadIdx.x, biases, rotations, position, cache, out, s);
+    if (threadIdx.x < TOKENS * ROWS && first_row + own_row < s.N) {
+        result = Result(own_token, first_row + own_row, biases, rotations, positions, slots, cache, out, s);
     }
     wait_for_earlier_kernels();
 
-    float sum[ROWS] = {};
-    float squares = 0.0f;
+    float sum[TOKENS][ROWS] = {};
+    float squares[TOKENS] = {};
 #pragma unroll
     for (int c = 0; c < SPANS; c++) {
-        auto raw = Span<IN>::load(input + column_of(c));
-        float x[SPAN];
+        float x[TOKENS][SPAN];
 #pragma unroll
-        for (int i = 0; i < SPAN; i++) {
-            x[i] = has_span(c) ? raw[i] : 0.0f;
-            if constexpr (NORM) {
-                squares += x[i] * x[i];
-                x[i] *= gain[c][i];
+        for (int t = 0; t < TOKENS; t++) {
+            auto raw = Span<IN>::load(input + t * K + column_of(c));
+#pragma unroll
+            for (int i = 0; i < SPAN; i++) {
+                x[t][i] = has_span(c) ? raw[i] : 0.0f;
+                if constexpr (NORM) {
+                    squares[t] += x[t][i] * x[t][i];
+                    x[t][i] *= gain[c][i];
+                }
             }
         }
 #pragma unroll
         for (int r = 0; r < ROWS; r++) {
-            sum[r] += w[c][r].dot(x);
+#pragma unroll
+            for (int t = 0; t < TOKENS; t++) {
+                sum[t][r] += w[c][r].dot(x[t]);
+            }
         }
     }
-    float of_warp = warp_sum_rows(sum);
-    squares = NORM ? warp_sum(squares) : 0.0f;
-    if (lane_id() < ROWS) {
-        sums_of[warp_id()][lane_id()] = of_warp;
-    }
-    if (lane_id() == 0) {
-        squares_of[warp_id()] = squares;
+#pragma unroll
+    for (int t = 0; t < TOKENS; t++) {
+        float of_warp = warp_sum_rows(sum[t]);
+        float squares_of_warp = NORM ? warp_sum(squares[t]) : 0.0f;
+        if (lane_id() < ROWS) {
+            sums_of[warp_id()][t][lane_id()] = of_warp;
+        }
+        if (lane_id() == 0) {
+            squares_of[warp_id()][t] = squares_of_warp;
+        }
     }
     __syncthreads();  // every warp's sums are there
 
     if (warp_id() == 0) {
         float product = 0.0f;
-        squares = 0.0f;
+        float all_squares = 0.0f;
         for (int warp = 0; warp < WARPS; warp++) {
-            product += sums_of[warp][lane_id() % ROWS];
-            squares += squares_of[warp];
+            product += sums_of[warp][own_token][own_row];
+            all_squares += squares_of[warp][own_token];
         }
-        result.finish(NORM ? product * rsqrtf(squares * (1.0f / K) + eps) : product);
+        result.finish(NORM ? product * rsqrtf(all_squares * (1.0f / K) + eps) : product);
     }
 }
 """,
@@ -345,12 +369,12 @@ matvec(const void* matrix, const float* scales, const IN* input, const float* ga
 )
 
 
-def tile_for(N: int, K: int, bits: int) -> tuple[int, int, int, int]:
+def tile_for(N: int, K: int, bits: int, tokens: int) -> tuple[int, int, int, int]:
     """A span's weights, a thread's spans of a row, a block's rows, and the registers that a thread may use."""
     span = 8
     if bits == 4:  # 8 would be a load of only 4 bytes
         span = 32 if K > 4096 and K % 32 == 0 else 16
-    registers = 64 if bits in (8, 16) else 128  # fp32 needs room for its weights, and INT4 for its inputs
+    registers = 64 if bits in (8, 16) and tokens <= 2 else 128  # fp32 needs room for weights, the rest for inputs
     most_threads = REGISTERS_PER_SM // registers
     spans = ceil_div(K, most_threads * span)
     rows = 4 if N > 768 and N * K <= 2**22 else 8  # a small matrix is quicker in more blocks
@@ -364,7 +388,7 @@ def matvec(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None, early
         matrix, scales, bits, group, T = weight, None, 8 * weight.element_size(), K, weight.dtype
     else:
         matrix, scales, bits, group, T = *weight[:4], torch.float16
-    span, spans, rows, registers = tile_for(N, K, bits)
+    span, spans, rows, registers = tile_for(N, K, bits, len(x))
     warps = ceil_div(K, 32 * span * spans)
     defines: dict[str, Any] = {"T": T, "W_BITS": bits, "GROUP": group} | layer_defines(layer, x, out)
     defines |= {"K": K, "SPAN": span, "SPANS": spans, "ROWS": rows, "WARPS": warps}
@@ -415,6 +439,7 @@ ATTEND = Kernel(
 constexpr int THREADS = WARPS * WARP_SIZE;
 constexpr int TEAMS = THREADS / LANES;
 constexpr int LINE = 128 / sizeof(T);  // elements in a cache line
+constexpr int LINES = ceil_div(D, LINE);
 constexpr float LOWEST = -3e38f;       // m before the first key: with -inf, m - m_new would be NaN
 
 // Sums over the lanes of a warp that hold the same span of different keys.
@@ -426,47 +451,65 @@ __device__ float sum_over_teams(float x) {
     return x;
 }
 
+// The grid's z is the token. Each has its own row of the table, and its own length.
 extern "C" __global__ void __launch_bounds__(THREADS)
-attend(const T* queries, const T* cache, const i64* position, T* out, float* partial, int group, int context,
-       int window, float scale_log2, float cap_log2) {
+attend(const T* queries, const T* keys, const T* values, const int* table, const int* lengths, const float* sinks,
+       T* out, float* partial, int query_pitch, int pitch, int group, int pages, int window, float scale_log2,
+       float cap_log2) {
     __shared__ float m_of[HEADS][WARPS], l_of[HEADS][WARPS], O_of[HEADS][WARPS][D];
-    int first_head = blockIdx.x * HEADS;
-    int length = min(int(*position) + 1, window);  // the keys that the query sees end at its own
-    int start = *position + 1 - length;
-    int each = ceil_div(length, gridDim.y);
-    int count = min(each, length - int(blockIdx.y) * each);
-    const T* keys = cache + (i64(first_head / group) * context + start + blockIdx.y * each) * D;
-    const T* values = keys + i64(gridDim.x * HEADS / group) * context * D;
+    int first_head = (blockIdx.z * gridDim.x + blockIdx.x) * HEADS;  // counting through all tokens
+    int length = lengths[blockIdx.z];
+    int seen = min(length, window);  // the keys that the query sees end at its own
+    int each = ceil_div(seen, gridDim.y);
+    int start = length - seen + blockIdx.y * each;
+    int end = min(start + each, length);
+    table += blockIdx.z * pages;
+    keys += blockIdx.x * HEADS / group * D;
+    values += blockIdx.x * HEADS / group * D;
 
-    // In rung 3 the cache's newest row is not written yet, so no load may start. A prefetch is safe.
+    // In rung 3 the cache's newest row is not written yet, so no key may be loaded. The table and a prefetch are
+    // safe. A team looks up its slots one turn ahead, so that a load never waits for the table.
     let_later_kernels_start();
-    for (int i = threadIdx.x * LINE; i < count * D; i += THREADS * LINE) {
-        prefetch_to_l2(keys + i);
-        prefetch_to_l2(values + i);
+    int slot[KEYS];
+    auto look_up = [&](int first) {  // slots past the end may hold even NaN, so the last key is repeated
+        for (int j = 0; j < KEYS; j++) {
+            slot[j] = slot_of(table, max(min(first + j * TEAMS + int(threadIdx.x) / LANES, end - 1), 0));
+        }
+    };
+    look_up(start);
+    for (int key = start + threadIdx.x / LINES; key < end; key += THREADS / LINES) {
+        i64 at = i64(slot_of(table, key)) * pitch + threadIdx.x % LINES * LINE;
+        prefetch_to_l2(keys + at);
+        prefetch_to_l2(values + at);
+    }
+    // gpt-oss has a sink for each head: one more score, with no value. The first team starts from it.
+    bool has_sink = sinks && blockIdx.y == 0 && threadIdx.x < LANES;
+    float m[HEADS], l[HEADS], O[HEADS][SPAN] = {};
+    for (int h = 0; h < HEADS; h++) {
+        m[h] = has_sink ? sinks[blockIdx.x * HEADS + h] * LOG2_E : LOWEST;
+        l[h] = has_sink;
     }
     wait_for_earlier_kernels();
 
     bool has_span = threadIdx.x % LANES * SPAN < D;
     int column = has_span ? threadIdx.x % LANES * SPAN : 0;
     Span<T> q[HEADS];
-    float m[HEADS], l[HEADS] = {}, O[HEADS][SPAN] = {};
 #pragma unroll
     for (int h = 0; h < HEADS; h++) {
-        q[h] = Span<T>::load(queries + (first_head + h) * D + column);
-        m[h] = LOWEST;
+        q[h] = Span<T>::load(queries + blockIdx.z * query_pitch + (blockIdx.x * HEADS + h) * D + column);
     }
-    for (int first = 0; first < count; first += KEYS * TEAMS) {
+    for (int first = start; first < end; first += KEYS * TEAMS) {
         int mine = first + threadIdx.x / LANES;
-        if (__all_sync(ALL_LANES, mine >= count)) {
+        if (__all_sync(ALL_LANES, mine >= end)) {
             break;
         }
         Span<T> k[KEYS], v[KEYS];
 #pragma unroll
         for (int j = 0; j < KEYS; j++) {
-            int at = min(mine + j * TEAMS, count - 1) * D + column;  // rows past the end may hold even NaN
-            k[j] = Span<T>::load(keys + at);
-            v[j] = Span<T>::load(values + at);
+            k[j] = Span<T>::load(keys + i64(slot[j]) * pitch + column);
+            v[j] = Span<T>::load(values + i64(slot[j]) * pitch + column);
         }
+        look_up(first + KEYS * TEAMS);
 #pragma unroll
         for (int h = 0; h < HEADS; h++) {
             float S[KEYS] = {};
@@ -478,7 +521,7 @@ attend(const T* queries, const T* cache, const i64* position, T* out, float* par
                 }
                 S[j] = __fmul_rn(warp_sum<LANES>(has_span ? S[j] : 0.0f), scale_log2);
                 S[j] = CAPPED ? __fmul_rn(cap_log2, tanhf(S[j] / cap_log2)) : S[j];  // Gemma 2 limits its scores
-                S[j] = mine + j * TEAMS < count ? S[j] : -INFINITY;
+                S[j] = mine + j * TEAMS < end ? S[j] : -INFINITY;
                 m_new = max(m_new, S[j]);
             }
             float alpha = fast_exp2(m[h] - m_new);
@@ -521,7 +564,7 @@ attend(const T* queries, const T* cache, const i64* position, T* out, float* par
     for (int i = threadIdx.x; i < HEADS * D; i += THREADS) {
         int h = i / D;
         Merged merged = merge_parts<WARPS>(m_of[h], l_of[h], &O_of[h][0][i % D], 1, D);
-        if (partial) {  // [heads, splits, D + 2]
+        if (partial) {  // [tokens, heads, splits, D + 2]
             float* to = partial + ((first_head + h) * gridDim.y + blockIdx.y) * (D + 2);
             to[i % D] = merged.O;
             if (i % D == 0) {
@@ -534,12 +577,12 @@ attend(const T* queries, const T* cache, const i64* position, T* out, float* par
     }
 }
 """,
-    uses=[SPANS, PARTS],
+    uses=[SPANS, PARTS, small.PAGES],
 )
 
 MERGE = Kernel(
     r"""
-// A block for each head, and a thread for each element.
+// A block for each head of each token, and a thread for each element.
 extern "C" __global__ void __launch_bounds__(D, 1) merge(const float* partial, T* out) {
     let_later_kernels_start();
     wait_for_earlier_kernels();
@@ -552,36 +595,28 @@ extern "C" __global__ void __launch_bounds__(D, 1) merge(const float* partial, T
 )
 
 
-def attend(q: Tensor, slot: Slot, scale: float, split: bool, early: bool, window: int | None = None) -> Tensor:
-    config, T, device = slot.config, q.dtype, q.device
+def attend(
+    q: Tensor, slot: Slot, scale: float, split: bool, early: bool, window: int | None, sinks: Tensor | None
+) -> Tensor:
+    config, (_, table, _, lengths), tokens, T = slot.config, slot.pages, len(q), q.dtype
     d, group = config.head_size, config.heads // config.kv_heads
     heads, splits = 1, 1
     if split := split and (window is None or window > SHORT_CONTEXT):
         # A block for each SM; more than 4 heads would not fit its registers
         heads = max(n for n in range(1, 5) if group % n == 0)
-        splits = min(max(card_of(device).sm_count * heads // config.heads, 1), MAX_SPLITS)
+        splits = min(max(card_of(q.device).sm_count * heads // (tokens * config.heads), 1), MAX_SPLITS)
     warps = 16 if d <= 128 else 8  # each leaves heads * d floats in shared memory
     keys = 4 if T.itemsize == 2 and (split or d > 64) else 2  # in flight in a team, if it will get that many
-    out = empty((1, config.heads * d), T, device)
-    parts = empty((config.heads, splits, d + 2), torch.float32, device) if split else None
-    lanes = power_of_two_from(d // 8)
-    sizes: dict[str, Any] = {"D": d, "SPAN": 8, "LANES": lanes, "HEADS": heads, "WARPS": warps, "KEYS": keys}
-    sizes["CAPPED"] = config.softcap is not None
+    out = empty((tokens, config.heads * d), T, q.device)
+    parts = empty((tokens, config.heads, splits, d + 2), torch.float32, q.device) if split else None
+    defines: dict[str, Any] = {"T": T, "D": d, "SPAN": 8, "LANES": power_of_two_from(d // 8), "HEADS": heads}
+    defines |= {"WARPS": warps, "KEYS": keys, "CAPPED": config.softcap is not None, "PAGE_SIZE": models.PAGE_SIZE}
+    sizes = q.stride(0), slot.cache.stride(1), group, table.shape[1], window or config.context
     scales = (x * math.log2(math.e) for x in (scale, config.softcap or 0))
-    arguments = (
-        q,
-        slot.cache,
-        slot.position,
-        out,
-        parts,
-        group,
-        config.context,
-        window or config.context,
-        *scales,
-    )
-    ATTEND((config.heads // heads, splits), 32 * warps, arguments, early=early, T=T, **sizes)
+    arguments = q, *slot.cache, table, lengths, sinks, out, parts, *sizes, *scales
+    ATTEND((config.heads // heads, splits, tokens), 32 * warps, arguments, early=early, **defines)
     if split:
-        MERGE(config.heads, d, (parts, out), early=early, T=T, D=d, SPLITS=splits)
+        MERGE(tokens * config.heads, d, (parts, out), early=early, T=T, D=d, SPLITS=splits)
     return out
 
 
@@ -594,8 +629,8 @@ def attend(q: Tensor, slot: Slot, scale: float, split: bool, early: bool, window
 #                                       | load down ... | use |                        and here it never is
 #
 # A block may now be running while several earlier kernels still are. So before its wait it reads only what none
-# of them writes: weights, gains, angles and the position. Only `advance` changes the position, and it and
-# `embed` are not launched early, which keeps one step from overlapping the next.
+# of them writes: weights, gains, angles, the position and the table of pages. The last two change only between
+# steps, and a step's first kernel, `embed`, is not launched early, which keeps one step from overlapping the next.
 
 
 # ---- Rung 4: integer weights stream through shared memory ---------------------------------------------------
@@ -630,9 +665,9 @@ struct Stage {
 
 struct Shared {
     Stage stages[STAGES];
-    uint4 X[OF_CHUNK][TEAM + 2];  // the padding spreads the spans of a chunk over the banks
-    float steps[TEAM];
-    float sums[TEAM_WARPS][ROWS];
+    uint4 X[TOKENS][OF_CHUNK][TEAM + 2];  // the padding spreads the spans of a chunk over the banks
+    float steps[TOKENS][TEAM];
+    float sums[TOKENS][TEAM_WARPS][ROWS];
 };
 
 // c + the dot product of four unsigned bytes with two pairs of 16-bit integers.
@@ -659,8 +694,8 @@ __device__ int dot_chunk(uint4 chunk, const uint4 (&X)[OF_CHUNK], int c) {
 #endif
 }
 
-// Rounds span number `span` of x to integers. Neighbouring lanes hold the other spans of its chunk.
-__device__ void store_span(Shared& shared, int span, const float (&x)[SPAN]) {
+// Rounds span number `span` of token t's x to integers. Neighbouring lanes hold the other spans of its chunk.
+__device__ void store_span(Shared& shared, int t, int span, const float (&x)[SPAN]) {
     constexpr float LARGEST_X = 32000;
     constexpr float ROUNDER = 0x1.8p23f;    // adding this leaves the nearest integer in the lowest bits
     u32 largest = __float_as_uint(1e-30f);  // never 0, and compared as bits, so that a NaN wins
@@ -677,20 +712,21 @@ __device__ void store_span(Shared& shared, int span, const float (&x)[SPAN]) {
         pairs[i] = __byte_perm(first, second, 0x5410);  // the lower half of each
     }
     if (span < CHUNKS * OF_CHUNK) {
-        shared.X[span % OF_CHUNK][span / OF_CHUNK] = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+        shared.X[t][span % OF_CHUNK][span / OF_CHUNK] = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
         if (span % OF_CHUNK == 0) {
-            shared.steps[span / OF_CHUNK] = step;
+            shared.steps[t][span / OF_CHUNK] = step;
         }
     }
 }
 
 // The bounds leave half of the registers to the blocks of `attend`, so that they can start early.
-extern "C" __global__ void __launch_bounds__(THREADS, THREADS <= 512 ? 2 : 1)
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 stream(const u32* values, const float* scales, const IN* input, const float* gamma, float eps,
-       const float* biases, const float* rotations, const i64* position, OUT* cache, OUT* out, Sizes s) {
+       const float* biases, const float* rotations, const i64* positions, const i64* slots, OUT* cache, OUT* out,
+       Sizes s) {
     extern __shared__ __align__(128) Shared memory[];
     __shared__ Mbarrier full[STAGES];
-    __shared__ float squares_of[THREADS / WARP_SIZE];
+    __shared__ float squares_of[TOKENS][THREADS / WARP_SIZE];
     Shared& shared = memory[0];
     i64 first_row = blockIdx.x * ROWS;
     int rows = min(ROWS, s.N - int(first_row));
@@ -717,40 +753,51 @@ stream(const u32* values, const float* scales, const IN* input, const float* gam
         fence_for_async_units();
         fill(stage, stage * STAGE_ROWS);
     }
-    Result result;
-    if (threadIdx.x < rows) {
-        result = Result(first_row + threadIdx.x, biases, rotations, position, cache, out, s);
+    Result result[TOKENS];
+#pragma unroll
+    for (int t = 0; t < TOKENS; t++) {
+        if (threadIdx.x < rows) {
+            result[t] = Result(t, first_row + threadIdx.x, biases, rotations, positions, slots, cache, out, s);
+        }
     }
     wait_for_earlier_kernels();
 
-    Span<IN> raw[SPANS];
+    Span<IN> raw[TOKENS][SPANS];
 #pragma unroll
-    for (int c = 0; c < SPANS; c++) {
-        int column = (c * THREADS + threadIdx.x) * SPAN;
-        raw[c] = column < K ? Span<IN>::load(input + column) : Span<IN>{};
+    for (int i = 0; i < TOKENS * SPANS; i++) {
+        int column = (i % SPANS * THREADS + threadIdx.x) * SPAN;
+        raw[i / SPANS][i % SPANS] = column < K ? Span<IN>::load(input + i / SPANS * K + column) : Span<IN>{};
     }
-    float squares = 0.0f;
 #pragma unroll
-    for (int c = 0; c < SPANS; c++) {
-        float x[SPAN];
-        for (int i = 0; i < SPAN; i++) {
-            squares += raw[c][i] * raw[c][i];
-            x[i] = NORM ? raw[c][i] * gain[c][i] : raw[c][i];
+    for (int t = 0; t < TOKENS; t++) {
+        float squares = 0.0f;
+#pragma unroll
+        for (int c = 0; c < SPANS; c++) {
+            float x[SPAN];
+            for (int i = 0; i < SPAN; i++) {
+                squares += raw[t][c][i] * raw[t][c][i];
+                x[i] = NORM ? raw[t][c][i] * gain[c][i] : raw[t][c][i];
+            }
+            store_span(shared, t, c * THREADS + threadIdx.x, x);
         }
-        store_span(shared, c * THREADS + threadIdx.x, x);
+        squares_of[t][warp_id()] = NORM ? warp_sum(squares) : 0.0f;
     }
-    squares_of[warp_id()] = NORM ? warp_sum(squares) : 0.0f;
     __syncthreads();  // X is complete, and the barriers are set up
 
     // A thread past the end of the row repeats the last chunk, with a step of 0.
-    int chunk = min(threadIdx.x % TEAM, CHUNKS - 1);
-    float step = threadIdx.x % TEAM < CHUNKS ? shared.steps[chunk] : 0.0f;
-    uint4 X[OF_CHUNK];
-    for (int i = 0; i < OF_CHUNK; i++) {
-        X[i] = shared.X[i][chunk];
-    }
     constexpr u32 ONES = W_BITS == 4 ? 0x11111111 : 0x01010101;
-    int sum_of_X = dot_chunk(make_uint4(ONES, ONES, ONES, ONES), X, 0);
+    int chunk = min(threadIdx.x % TEAM, CHUNKS - 1);
+    float step[TOKENS];
+    uint4 X[TOKENS][OF_CHUNK];
+    int sum_of_X[TOKENS];
+#pragma unroll
+    for (int t = 0; t < TOKENS; t++) {
+        step[t] = threadIdx.x % TEAM < CHUNKS ? shared.steps[t][chunk] : 0.0f;
+        for (int i = 0; i < OF_CHUNK; i++) {
+            X[t][i] = shared.X[t][i][chunk];
+        }
+        sum_of_X[t] = dot_chunk(make_uint4(ONES, ONES, ONES, ONES), X[t], 0);
+    }
 
     int own = uniform_warp_id() / TEAM_WARPS * BATCH;  // the first of this team's rows in a stage
     for (u32 turn = 0; turn < ceil_div(rows, STAGE_ROWS); turn++) {
@@ -758,16 +805,20 @@ stream(const u32* values, const float* scales, const IN* input, const float* gam
         const Stage& stage = shared.stages[turn % STAGES];
         full[turn % STAGES].wait(turn / STAGES % 2);
         if (top + own < rows) {
-            float sum[BATCH];
+            float sum[PLACES * BATCH] = {};
 #pragma unroll
             for (int r = 0; r < BATCH; r++) {
                 float scale = stage.scales[own + r][chunk * CHUNK / GROUP];
-                int offset = -int(zero_point<W_BITS>(scale)) * sum_of_X;
-                sum[r] = dot_chunk(stage.chunks[own + r][chunk], X, offset) * (pure_scale<W_BITS>(scale) * step);
+                uint4 weights = stage.chunks[own + r][chunk];
+#pragma unroll
+                for (int t = 0; t < TOKENS; t++) {
+                    int offset = -int(zero_point<W_BITS>(scale)) * sum_of_X[t];
+                    sum[t * BATCH + r] = dot_chunk(weights, X[t], offset) * (pure_scale<W_BITS>(scale) * step[t]);
+                }
             }
             float of_warp = warp_sum_rows(sum);
-            if (lane_id() < BATCH) {
-                shared.sums[warp_id() % TEAM_WARPS][top + own + lane_id()] = of_warp;
+            if (lane_id() < TOKENS * BATCH) {
+                shared.sums[lane_id() / BATCH][warp_id() % TEAM_WARPS][top + own + lane_id() % BATCH] = of_warp;
             }
         }
         __syncthreads();  // every warp is done with the stage, and its sums are there
@@ -775,21 +826,25 @@ stream(const u32* values, const float* scales, const IN* input, const float* gam
     }
 
     if (warp_id() * WARP_SIZE < rows) {
-        float product = 0.0f;
-        for (int warp = 0; warp < TEAM_WARPS; warp++) {
-            product += shared.sums[warp][min(int(threadIdx.x), rows - 1)];
+#pragma unroll
+        for (int t = 0; t < TOKENS; t++) {
+            float product = 0.0f;
+            for (int warp = 0; warp < TEAM_WARPS; warp++) {
+                product += shared.sums[t][warp][min(int(threadIdx.x), rows - 1)];
+            }
+            float squares = 0.0f;
+            for (float of_warp : squares_of[t]) {
+                squares += of_warp;
+            }
+            result[t].finish(NORM ? product * rsqrtf(squares * (1.0f / K) + eps) : product);
         }
-        squares = 0.0f;
-        for (float of_warp : squares_of) {
-            squares += of_warp;
-        }
-        result.finish(NORM ? product * rsqrtf(squares * (1.0f / K) + eps) : product);
     }
 }
 """,
     uses=[HOPPER, SPANS, quantized.UNPACK, RESULT],
 )
 
+STREAM_TIGHT = 2
 BATCH = 4  # rows that a team takes at once; their scales are then a whole number of 16-byte chunks
 
 
@@ -806,22 +861,31 @@ def stream(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None, early
     rows = BATCH * ceil_div(N, BATCH * waves * card.sm_count)  # at most one for each thread
     teams = min(teams, rows // BATCH)
     stage_bytes = teams * BATCH * weight.nbytes // N
-    other_bytes = (32 * team_warps + 2) * (256 // weight.bits + 4) + 4 * team_warps * rows
+    other_bytes = len(x) * ((32 * team_warps + 2) * (256 // weight.bits + 4) + 4 * team_warps * rows)
     stages = min(3, ceil_div(rows, teams * BATCH), (card.shared_limit - 1024 - other_bytes) // stage_bytes)
+    if stages < 1:
+        return matvec(layer, x, out, slot, early)
     # Ask for more than half of an SM's memory. Otherwise, blocks that start early crowd onto the first free SMs.
     shared = max(stages * stage_bytes + other_bytes, card.shared_limit // 2 + 1024)
     defines = layer_defines(layer, x, out) | {"W_BITS": weight.bits, "GROUP": weight.group_size, "K": K, "SPAN": 8}
     defines |= {"BATCH": BATCH, "TEAM_WARPS": team_warps, "TEAMS": teams, "ROWS": rows, "STAGES": stages}
+    defines |= {"PLACES": power_of_two_from(len(x))}
+    defines |= {"BLOCKS_PER_SM": 2 if team_warps * teams <= 16 and len(x) <= STREAM_TIGHT else 1}
     gamma, _, eps = layer.norm or (None, None, 0.0)
     arguments = (weight.values, weight.scales, x, gamma, eps, *result(layer, out, slot))
     STREAM(ceil_div(N, rows), 32 * team_warps * teams, arguments, shared=shared, early=early, **defines)
 
 
-# ---- The engine: the step -----------------------------------------------------------------------------------
+# ---- The recipe's function: the engine, and its step --------------------------------------------------------
 
 
 class Engine(SequenceEngine):
-    """What the generation loop drives. As in recipe 08, the base class holds the state, and runs the prompt."""
+    """What the generation loop drives. As in recipe 08, the base class holds the state, and runs the prompt.
+
+    Recipe 15 also calls `forward` by itself, with a row for each of a few requests.
+    """
+
+    most_rows = MOST_TOKENS
 
     def __init__(
         self,
@@ -841,36 +905,33 @@ class Engine(SequenceEngine):
         self._split, self._early = split, early
         self._apply = partial(stream if streamed else matvec, early=early)
 
-    def step(self) -> None:
-        self.queue_step(self.launch_step, self._split and self.length > SHORT_CONTEXT)
+    def variant(self, length: int) -> tuple[bool]:
+        return (self._split and length > SHORT_CONTEXT,)
 
     def launch_step(self, split: bool = False) -> None:
+        self.forward(self.token, self.position, self.pages, self.step_logits, split)
+        self.draw()
+        self.advance()
+
+    def forward(self, ids: Tensor, positions: Tensor, pages: Pages, logits: Tensor, split: bool = False) -> None:
         weights, config, apply = self.weights, self.weights.config, self._apply
-        x = self.decoder.embed(self.token, self.position)
-        hidden = empty((1, config.hidden), weights.precision.activations, self.device)
+        x = self.decoder.embed(ids, positions)
+        hidden = empty((len(x), config.hidden), weights.precision.activations, self.device)
         for i, block in enumerate(weights.blocks):
-            slot = Slot(config, weights.rotations[i], self.position, self.cache[i])
-            q, scale, window = self.queries(i, block, x, slot), config.attention_scale(i), config.window_of(i)
-            if block.sinks is None:
-                heads = attend(q, slot, scale, split, self._early, window)
-            else:  # recipe 02 has gpt-oss's sinks
-                cache = FlatCache(self.cache, self.position, self._length_on_device)
-                heads = cache.attend(i, q[:, : config.heads], scale, window=window, sinks=block.sinks)
+            slot = Slot(config, weights.rotations[i], positions, pages, pages.storage[i])
+            q, scale = self.queries(block, x, slot), config.attention_scale(i)
+            heads = attend(q, slot, scale, split, self._early, config.window_of(i), block.sinks)
             x = self.add(x, block.projection, heads, block.attention_out_norm)
             if block.router:  # recipe 25 has the experts
-                y, logits = (
-                    self.decoder.add_norm(x, block.mlp_norm)[1],
-                    empty((1, config.experts), x.dtype, x.device),
-                )
-                apply(Layer(block.router.scores.whole[0]), y, logits)
-                x = self.decoder.experts(y, logits, block, residual=x)
+                _, y = self.decoder.add_norm(x, block.mlp_norm)
+                scores = empty((len(x), config.experts), x.dtype, x.device)
+                apply(Layer(block.router.scores.whole[0]), y, scores)
+                x = self.decoder.experts(y, scores, block, residual=x)
                 continue
             apply(Layer(*block.up.whole, Then.GATE, block.mlp_norm, config.activation), x, hidden)
             x = self.add(x, block.down, hidden, block.mlp_out_norm)
-        apply(Layer(*weights.head.whole, Then.STORE, weights.final_norm), x, self.step_logits)
-        small.cap_logits(self.step_logits, config.final_softcap)
-        self.draw()
-        self.advance()
+        apply(Layer(*weights.head.whole, Then.STORE, weights.final_norm), x, logits)
+        small.cap_logits(logits, config.final_softcap)
 
     def add(self, x: Tensor, last: Linear, inputs: Tensor, norm: Norm | None) -> Tensor:
         """Adds a branch to x. Gemma normalises it first, which needs all of it, and so takes one more kernel."""
@@ -883,22 +944,19 @@ class Engine(SequenceEngine):
         self._apply(Layer(*last.whole), inputs, branch)
         return self.decoder.add_norm(x, norm, branch, branch_norm=norm)[0]
 
-    def queries(self, i: int, block: Block, x: Tensor, slot: Slot) -> Tensor:
-        """Stores the token's keys and values, and gives a tensor that starts with its queries."""
+    def queries(self, block: Block, x: Tensor, slot: Slot) -> Tensor:
+        """Stores the tokens' keys and values, and gives a row for each token that starts with its queries."""
         d, T = slot.config.head_size, self.weights.precision.activations
-        qkv = empty((1, block.qkv.weight.shape[0] // d, d), T, self.device)
+        qkv = empty((len(x), block.qkv.weight.shape[0] // d, d), T, self.device)
         if block.qk_norm is None:
             self._apply(Layer(*block.qkv.whole, Then.ROTATE, block.attention_norm), x, qkv, slot)
             return qkv
         # Qwen3 normalises each head before it is rotated. A head's rows are spread over many blocks of `matvec`,
         # so this takes one more kernel.
         self._apply(Layer(*block.qkv.whole, Then.STORE, block.attention_norm), x, qkv)
-        rows = FlatCache(self.cache, slot.position, self.length).rows(i)
-        rope = small.Rope(qkv, None, block.qk_norm, slot.rotations, slot.position, slot.position, *rows)
+        keys, values = slot.cache
+        rope = small.Rope(qkv, None, block.qk_norm, slot.rotations, slot.positions, slot.pages.slots, keys, values)
         return small.rope(rope, self._early)
-
-
-# ---- The recipe's function ----------------------------------------------------------------------------------
 
 
 def why_not(weights: Weights) -> str | None:

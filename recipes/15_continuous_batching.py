@@ -28,7 +28,7 @@ Paper     [1] Yu et al. 2022, Orca, section 3        https://www.usenix.org/conf
 
           [1] reserves a request's longest length when it is admitted. Like [2], we take only what it needs now.
 Borrows   From recipe 09: penalize and sample. The forward pass is the decoder of common/models, with the attention
-          of recipe 03. A request that is alone gets the fused step of recipe 08, 14 or 16.
+          of recipe 03. A request that is alone gets the fused step of recipe 08, 14 or 16, and a few share 14's.
 Limits    Requests are served in order, and a prefix is shared in whole pages. The choice of GEMM kernel follows
           the number of rows, so sums are rounded differently in company, and a near tie between two tokens may go
           the other way: rarely in fp32, now and then in 16 bits. Larger servers add priorities, swap pages out to
@@ -62,8 +62,9 @@ from kernel_cookbook.kernel.launch import is_planning
 from kernel_cookbook.memory import empty
 from kernel_cookbook.models import Config, Decoder, PagedCache, SequenceEngine, States, Weights, free_bytes
 from kernel_cookbook.models.answer import MOST_LOGPROBS, NOT_FINITE, Answer, Logprobs, Request
+from kernel_cookbook.models.cache import PAGE_SIZE, Pages
 from kernel_cookbook.models.progress import working
-from kernel_cookbook.models.sequence import upload
+from kernel_cookbook.models.sequence import Pool, upload
 from kernel_cookbook.studies import GPT2, Subject, gpt2_config, peers, reference, trials
 from kernel_cookbook.system.failures import first_line
 
@@ -71,7 +72,6 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-PAGE_SIZE = 16  # tokens
 BUDGET = 4096  # tokens in a step: enough for efficient products, and few enough that the decodes do not wait long
 MIXED_CHUNKS = (8, 64, 256)  # the numbers of chunks, below the limit, for which a step with a prompt has graphs
 LIMIT = 1024  # requests in a step: each needs a row of logits
@@ -455,8 +455,8 @@ UNPACK = Kernel(r"""
 // A block for each chunk, and one more for the rows that are padding.
 extern "C" __global__ void unpack(const int* offsets, const int* page_offsets, const int* lengths,
                                   const int* shifts, const int* planned_ids, const int* pages, const i64* drawn,
-                                  i64* ids, i64* positions, i64* slots, i64* history, int* table, int width,
-                                  int tokens) {
+                                  i64* ids, i64* positions, i64* slots, i64* history, int* table,
+                                  i64* draw_positions, int width, int tokens) {
     int b = blockIdx.x;
     if (b == gridDim.x - 1) {
         for (int row = offsets[b] + threadIdx.x; row < tokens; row += blockDim.x) {
@@ -465,6 +465,9 @@ extern "C" __global__ void unpack(const int* offsets, const int* page_offsets, c
             slots[row] = -1;
         }
         return;
+    }
+    if (threadIdx.x == 0) {
+        draw_positions[b] = max(lengths[b] - 1, 0);
     }
     pages += page_offsets[b];
     for (int i = threadIdx.x; i < page_offsets[b + 1] - page_offsets[b]; i += blockDim.x) {
@@ -486,15 +489,11 @@ extern "C" __global__ void unpack(const int* offsets, const int* page_offsets, c
 
 LAST_ROWS = Kernel(r"""
 // Only the last token of a chunk needs logits. A thread for each element of each chunk's last state.
-extern "C" __global__ void last_rows(const T* states, const int* offsets, const int* lengths, T* last,
-                                     i64* positions, int width) {
+extern "C" __global__ void last_rows(const T* states, const int* offsets, T* last, int width) {
     int b = blockIdx.x;
     int c = blockIdx.y * blockDim.x + threadIdx.x;
     if (c < width) {
         last[i64(b) * width + c] = states[i64(max(offsets[b + 1] - 1, 0)) * width + c];
-    }
-    if (c == 0) {
-        positions[b] = max(lengths[b] - 1, 0);
     }
 }
 """)
@@ -548,6 +547,9 @@ extern "C" __global__ void log_probabilities(const float* logits, const i64* dra
 # Every layer but attention treats its rows one by one, and does not care whose they are. So a step is the same
 # forward pass as a prefill, with a position for each row, and with a cache that knows the plan. The worker does
 # not know what a page holds.
+#
+# With only a few rows, the number of kernels counts for more than their arithmetic. Then recipe 14's fused pass,
+# which has half as many, takes the decoder's place, on the same plan and the same pages.
 
 
 class StepGraphs(graphs.Graphs):
@@ -557,7 +559,10 @@ class StepGraphs(graphs.Graphs):
 class Worker:
     """Runs the steps of any scheduler that has no more than this limit, these pages and this budget."""
 
-    def __init__(self, decoder: Decoder, limit: int, pages: int, budget: int = BUDGET) -> None:
+    def __init__(
+        self, decoder: Decoder, limit: int, pages: int, budget: int = BUDGET, fused: SequenceEngine | None = None
+    ) -> None:
+        self.fused = fused
         self.decoder, self.device, self.limit, self.budget = decoder, decoder.weights.device, limit, budget
         self.pool = PagedCache.allocate(decoder.weights, pages, PAGE_SIZE)
         self.recurrent = States.allocate(decoder.weights, limit)
@@ -584,14 +589,21 @@ class Worker:
         return self.fetch()
 
     def queue(self, step: Step) -> None:
-        """Nothing here waits: it copies the plan in, and replays two graphs."""
+        """Nothing here waits: it copies the plan in, and replays one graph or two."""
         tokens = sum([len(ids) for _, _, ids in step])
         shape, rows = Shape.of(len(step), tokens, self.limit), round_up(len(step))
         upload(self.plan, lay_out(step, shape))
         self.load_settings([job.request for job, _, _ in step], rows)
         with working(f"a step of {tokens} tokens", self.device, shape.tokens * self.decoder.config.parameters):
-            self.run(self.forward, shape)
-            self.run(self.draw, rows, self.is_penalized, self.has_logprobs)
+            if self.fused and self.is_fused(shape):
+                variant = self.fused.variant(max(start for _, start, _ in step) + 1)
+                self.run(self.fused_step, shape, variant, self.is_penalized, self.has_logprobs)
+            else:
+                self.run(self.forward, shape)
+                self.run(self.draw, rows, self.is_penalized, self.has_logprobs)
+
+    def is_fused(self, shape: Shape) -> bool:
+        return self.fused is not None and not shape.is_mixed and shape.tokens <= self.fused.most_rows
 
     def fetch(self) -> Wait:
         """Queues the copy of the last step's results to the host."""
@@ -636,26 +648,41 @@ class Worker:
         else:
             work(*sizes)
 
-    def forward(self, shape: Shape) -> None:
-        (B, n, is_mixed), width = shape, self.states.shape[1]
+    def unpack(self, shape: Shape) -> tuple[Tensor, Tensor, Tensor]:
+        """Works out the rest of the plan. Gives its offsets, lengths and seats."""
+        B, n, is_mixed = shape
         sizes = [B + 1, B + 1, B, B, B, n]
         offsets, page_offsets, lengths, seats, shifts, planned_ids = self.plan[: sum(sizes)].split(sizes)
         plan = offsets, page_offsets, lengths, shifts, planned_ids, self.plan[sum(sizes) :], self.drawn
-        ids, positions, slots = self.ids[:n], self.positions[:n], self.slots[:n]
-        outputs = ids, positions, slots, self.history, self.table
+        outputs = self.ids, self.positions, self.slots, self.history, self.table, self.draw_positions
         UNPACK(B + 1, 256 if is_mixed else 32, (*plan, *outputs, self.table.shape[1], n), PAGE_SIZE=PAGE_SIZE)
-        paging = slots, self.table[:B], lengths, offsets if is_mixed else None
+        return offsets, lengths, seats
+
+    def forward(self, shape: Shape) -> None:
+        (B, n, is_mixed), width = shape, self.states.shape[1]
+        offsets, lengths, seats = self.unpack(shape)
+        paging = self.slots[:n], self.table[:B], lengths, offsets if is_mixed else None
         cache = PagedCache(self.pool, *paging, seats, self.recurrent)
-        states = self.decoder.forward(ids, positions, cache)
-        arguments = states, offsets, lengths, self.states, self.draw_positions, width
-        LAST_ROWS((B, ceil_div(width, 256)), 256, arguments, T=states.dtype)
+        states = self.decoder.forward(self.ids[:n], self.positions[:n], cache)
+        LAST_ROWS((B, ceil_div(width, 256)), 256, (states, offsets, self.states, width), T=states.dtype)
+
+    def fused_step(self, shape: Shape, variant: tuple[Any, ...], is_penalized: bool, has_logprobs: bool) -> None:
+        assert self.fused
+        B, (_, lengths, _) = shape.chunks, self.unpack(shape)
+        pages = Pages(self.pool.flatten(2, 3), self.table[:B], self.slots[:B], lengths)
+        logits = empty((B, self.decoder.config.vocabulary), torch.float32, self.device)
+        self.fused.forward(self.ids[:B], self.positions[:B], pages, logits, *variant)
+        self.draw_from(logits, is_penalized, has_logprobs)
 
     def draw(self, B: int, is_penalized: bool, has_logprobs: bool) -> None:
+        self.draw_from(self.decoder.logits(self.states[:B]), is_penalized, has_logprobs)
+
+    def draw_from(self, raw: Tensor, is_penalized: bool, has_logprobs: bool) -> None:
         """A draw depends on the request's seed and position, and not on its row: as it does when it runs alone."""
+        B, logits = len(raw), raw
         temperature, top_p, min_p, penalties = self.reals[: 7 * B].split([B, B, B, 4 * B])
         top_k, seed, wanted = self.integers[: 3 * B].split(B)
         positions, drawn = self.draw_positions[:B], self.drawn[:B]
-        logits = raw = self.decoder.logits(self.states[:B])
         if is_penalized:
             logits = empty(raw.shape, raw.dtype, raw.device).copy_(raw) if has_logprobs else raw
             book.sampling.penalize(logits, penalties.view(B, 4), self.history, positions, self.table)
@@ -671,7 +698,10 @@ class Worker:
         chunks, tokens = ({round_up(n) for n in range(1, most + 1)} for most in (self.limit, self.budget))
         mixed = [(b + 1, n) for b in (0, *MIXED_CHUNKS) for n in tokens if b < self.limit and n > b + 1]
         shapes = {Shape.of(b, n, self.limit) for b, n in [*zip(chunks, chunks), *mixed]}
-        work = [partial(self.run, self.forward, shape) for shape in sorted(shapes, reverse=True)]
+        few = sorted(filter(self.is_fused, shapes))
+        work = [partial(self.run, self.forward, shape) for shape in sorted(shapes - set(few), reverse=True)]
+        for variant in {self.fused.variant(n) for n in (1, self.fused.context)} if self.fused else ():
+            work += [partial(self.run, self.fused_step, shape, variant, False, False) for shape in few]
         work += [partial(self.run, self.draw, B, False, False) for B in sorted(chunks, reverse=True)]
         self.requests = None
         for numbers in (self.plan, self.reals, self.integers):
@@ -855,7 +885,7 @@ class Loop:
         self._news[job.answer] = None
 
     def settle(self) -> None:
-        """Leaves no step in flight, and all that the jobs need in the pool."""
+        """Leaves no step in flight, so that the host knows every token."""
         self.receive()
 
     def restart(self, limit: int | None = None, pages: int | None = None) -> None:
@@ -912,32 +942,10 @@ class Loop:
 
 # ---- The engine: a pool that grows, and the fused step ------------------------------------------------------
 # The loop on the last rung, with two additions. The pool grows with the demand. And a request that is alone is
-# handed to the fused step, which has half as many kernels as the decoder, and keeps the sequence in one piece:
-#
-#      pages  --- copy in --->  flat cache: step, step, step, ...  --- copy the new rows back --->  pages
-#
-# The copies cost less than one step, which reads the same rows. They spare the fused kernels a table lookup.
+# handed to its model's fused step, on the same pages. That step finds its own next token, position and slot, so it
+# needs no plan: the host queues several at once, and only keeps the table ahead of them.
 
 SIMULATED_MEMORY = 2**30  # bytes: what the simulator counts as free
-
-MOVE_ROWS = Kernel(r"""
-// Between a flat cache [parts, Hkv, context, d] and a pool [parts, slots, Hkv, d]. A part is the keys, or the
-// values, of one layer. A block for each token and part.
-extern "C" __global__ void move_rows(T* flat, T* pool, const int* pages, const i64* ids, i64* history, int first,
-                                     int Hkv, int context, int d, i64 slots, int to_pool) {
-    int position = first + blockIdx.x;
-    i64 part = blockIdx.y;
-    i64 slot = i64(pages[position / PAGE_SIZE]) * PAGE_SIZE + position % PAGE_SIZE;
-    for (int i = threadIdx.x; i < Hkv * d; i += blockDim.x) {
-        T* in_flat = flat + ((part * Hkv + i / d) * context + position) * d + i % d;
-        T* in_pool = pool + (part * slots + slot) * Hkv * d + i;
-        *(to_pool ? in_pool : in_flat) = *(to_pool ? in_flat : in_pool);
-    }
-    if (to_pool && part == 0 && threadIdx.x == 0) {
-        history[slot] = ids[position];
-    }
-}
-""")
 
 
 def queue_burst(sequence: models.Engine, job: Job, steps: int) -> tuple[list[Job], Wait]:
@@ -969,8 +977,7 @@ class Engine(Loop):
         rung = Continuous if self.seat_bytes or self.long_after < sequence.context else SharedPrefixes
         super().__init__(rung(limit, 1, budget), None, sequence.device)
         self.is_fixed = self.is_largest = False  # the pool: by warm_up, or by the memory that there is
-        self.solo: Job | None = None  # whose keys and values are in the flat cache
-        self._solo_pages, self._solo_from = array("i"), 0
+        self.solo: Job | None = None  # whose last token and position `sequence` holds
 
     def warm_up(self, pages: int | None = None) -> None:
         """For a server. Fixes the pool, by default with most of the free memory, and records the usual graphs."""
@@ -1003,14 +1010,8 @@ class Engine(Loop):
         self.fit_pool()
         if self.solo and self.solo is not self.lone_job():
             self.settle()
-        if not self.solo and (job := self.lone_job()):
-            self.hand_over(job)
-        if job := self.solo:
-            steps = min(self.burst, job.end - job.length, self.long_after + 1 - job.length)
-            self.scheduler.reserve(job, job.cached + steps)
-            self.in_flight.append(queue_burst(self.sequence, job, steps))
-            if job.length == job.end:
-                self.scheduler.finish(job)
+        if job := self.lone_job():
+            self.queue_alone(job)
         elif self.scheduler.has_work:
             if self.long_after < self.sequence.context:
                 self.lengthen()
@@ -1026,7 +1027,7 @@ class Engine(Loop):
 
     def recover(self, error: BaseException) -> None:
         super().recover(error)
-        self.solo = None
+        self.take_back()
         if self.worker:
             self.worker.requests = None
         if isinstance(error, Exception) and not self.is_fixed:  # perhaps for want of memory
@@ -1042,31 +1043,34 @@ class Engine(Loop):
         is_decoding = job.cached == job.length - 1
         return job if is_decoding and job.length <= self.long_after and job.request.logprobs is None else None
 
-    def hand_over(self, job: Job) -> None:
-        """The job's last token may still be on the device, where the step in flight will draw it."""
+    def queue_alone(self, job: Job) -> None:
+        """A step ends by finding the slot of the token that it drew, so that token's page is reserved too."""
         assert self.worker
-        self.solo, self._solo_pages, self._solo_from = job, job.pages, job.cached
-        self.move_rows(0, job.cached, to_pool=False)
-        last = job.ids[-1] if job.length == len(job.ids) else self.worker.drawn[job.row : job.row + 1]
-        self.sequence.load(job.ids)
+        steps, held = min(self.burst, job.end - job.length, self.long_after + 1 - job.length), len(job.pages)
+        self.scheduler.reserve(job, min(job.length + steps, job.end - 1))
+        if not self.solo or len(job.pages) > held:
+            upload(self.worker.table, (job.pages + array("i", [-1]))[: self.worker.table.shape[1]])
+        if not self.solo:
+            self.hand_over(job, self.worker)
+        self.in_flight.append(queue_burst(self.sequence, job, steps))
+        if job.length == job.end:
+            self.scheduler.finish(job)
+
+    def hand_over(self, job: Job, worker: Worker) -> None:
+        """The job's last token may still be on the device, where the step in flight will draw it."""
+        self.solo = job
+        self.sequence.pool = Pool(worker.pool.flatten(2, 3), worker.table[:1], worker.history, worker.graphs)
+        if job.request.sampling.is_penalized:
+            self.sequence.load(job.ids)
+        last = job.ids[-1] if job.length == len(job.ids) else worker.drawn[job.row : job.row + 1]
         self.sequence.resume(last, job.cached, job.request.sampling)
 
-    def settle(self) -> None:
-        """The job may have freed its pages long ago. But no other step has been queued since, to use them."""
-        super().settle()
-        if self.solo:
-            self.move_rows(self._solo_from, self.solo.cached, to_pool=True)
-            self.solo = None
+    def take_back(self) -> None:
+        self.solo, self.sequence.pool = None, self.sequence.own_pool
 
-    def move_rows(self, first: int, end: int, to_pool: bool) -> None:
-        assert self.worker
-        worker, flat = self.worker, self.sequence.cache
-        layers, _, Hkv, context, d = flat.shape
-        upload(worker.plan, self._solo_pages)
-        sizes = first, Hkv, context, d, worker.history.numel(), int(to_pool)
-        arguments = flat, worker.pool, worker.plan, self.sequence.ids, worker.history, *sizes
-        threads = min(32 * ceil_div(Hkv * d, 128), 256)
-        MOVE_ROWS((end - first, 2 * layers), threads, arguments, T=flat.dtype, PAGE_SIZE=PAGE_SIZE)
+    def settle(self) -> None:
+        super().settle()
+        self.take_back()
 
     # ---- The size of the pool
 
@@ -1100,13 +1104,15 @@ class Engine(Loop):
         return seats, min(max(pages, 1), seats * ceil_div(config.context, PAGE_SIZE))
 
     def make_pool(self, seats: int, pages: int) -> Worker:
-        worker = Worker(self.sequence.decoder, seats, pages, self.scheduler.budget)
+        worker = Worker(self.sequence.decoder, seats, pages, self.scheduler.budget, self.sequence)
+        self.take_back()
         self.restart(seats, pages)
         self.worker = worker
         return worker
 
     def drop_pool(self) -> None:
-        self.worker = self.solo = None
+        self.take_back()
+        self.worker = None
         self.is_fixed = self.is_largest = False
         self.restart(pages=1)
 

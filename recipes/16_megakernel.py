@@ -26,6 +26,7 @@ Paper     [1] Spector et al. 2025, Look Ma, No Bubbles! Designing a Low-Latency 
               x        a block's part of the residual stream   the finisher's registers
 
 Borrows   From recipe 08: the engine, Span and gelu. From recipe 09: every draw but the greedy one.
+          From recipe 20: slot_of.
 Limits    Compute capability 9.0, for TMA. One sequence; fp32, fp16, bf16 or INT8. Width and MLP width up to 4096:
           larger models spend their time reading weights, and have little to gain. Attention has a block per head.
           The kernel needs the whole GPU to itself while it runs.
@@ -44,7 +45,7 @@ from kernel_cookbook.bench import Finding, Rung, Session, Study, Unsupported, ce
 from kernel_cookbook.inputs import ceil_div, power_of_two_from
 from kernel_cookbook.kernel import EARLY_LAUNCH_ARCH, HOPPER, Kernel, Snippet, card_of, is_hopper, precompile
 from kernel_cookbook.memory import empty
-from kernel_cookbook.models import Config, Matrix, SequenceEngine, Weights
+from kernel_cookbook.models import PAGE_SIZE, Config, Matrix, SequenceEngine, Weights
 from kernel_cookbook.studies import GPT2, Subject, demo, gpt2_config, trials
 
 import torch
@@ -522,6 +523,13 @@ constexpr int KEYS_PER_PASS = WARP_SIZE / LANES;
 constexpr int KEY_PASSES = 4;
 constexpr int KEYS_PER_WARP = KEY_PASSES * KEYS_PER_PASS;
 
+// One layer's part of a pool of pages: the keys of all slots, and then their values.
+struct Cache {
+    T* keys;
+    i64 part;  // elements in either
+    const int* table;
+};
+
 // Sums each value over the lanes that differ in the bits from LOW up to HIGH. A step's shuffles run side by side.
 template <int LOW, int HIGH, int N>
 __device__ void sum_each(float (&values)[N]) {
@@ -533,11 +541,11 @@ __device__ void sum_each(float (&values)[N]) {
     }
 }
 
-__device__ void attend(Worker& worker, const T* cache, int position, float scale, Mailbox<3 * WIDTH> mail) {
+__device__ void attend(Worker& worker, Cache cache, int position, float scale, Mailbox<3 * WIDTH> mail) {
     bool has_span = lane_id() % LANES * SPAN < D;
     int column = has_span ? lane_id() % LANES * SPAN : 0;
-    const T* keys = cache + blockIdx.x * CONTEXT * D + column;
-    const T* values = keys + CONTEXT * WIDTH;
+    const T* keys = cache.keys + blockIdx.x * D + column;
+    const T* values = keys + cache.part;
     scale *= has_span ? LOG2_E : 0.0f;
 
     Span<float> fresh[3] = {};  // q, k and v
@@ -552,8 +560,9 @@ __device__ void attend(Worker& worker, const T* cache, int position, float scale
 #pragma unroll
         for (int pass = 0; pass < KEY_PASSES; pass++) {
             bool exists = key + pass * KEYS_PER_PASS < position;
-            k[pass] = exists ? Span<T>::load(keys + key * D + pass * KEYS_PER_PASS * D) : Span<T>{};
-            v[pass] = exists ? Span<T>::load(values + key * D + pass * KEYS_PER_PASS * D) : Span<T>{};
+            i64 at = i64(slot_of(cache.table, min(key + pass * KEYS_PER_PASS, position))) * WIDTH;
+            k[pass] = exists ? Span<T>::load(keys + at) : Span<T>{};
+            v[pass] = exists ? Span<T>::load(values + at) : Span<T>{};
         }
         if (starts) {
             mail.receive(fresh, blockIdx.x * D + column);
@@ -627,7 +636,7 @@ __device__ void merge(const Scratch& scratch, Mailbox<WIDTH> out) {
     }
 }
 """,
-    uses=[FINISHER],
+    uses=[FINISHER, book.rope_and_gates.PAGES],
 )
 
 # ---- The kernel: three programs that walk through the same links --------------------------------------------
@@ -644,14 +653,15 @@ __device__ u64 rank_of(u32 id, float logit) {
 }
 
 struct Settings {
-    int layers;
+    int layers, slots;
     float eps, scale;  // of the norms, and of attention
     bool scale_by_layer, greedy;
 };
 
 extern "C" __global__ void __launch_bounds__(WORKERS + 2 * WARP_SIZE, 1)
 step(const W* weights, const void* constants, const float* gains, const T* tokens, const float* positions,
-     T* cache, u32* mail, void* state, i64* token, i64* position, i64* ids, float* logits, Settings s) {
+     T* pool, const int* table, i64* history, u32* mail, void* state, i64* token, i64* position, i64* ids,
+     float* logits, Settings s) {
     extern __shared__ __align__(128) u8 shared[];
     // The shuffle keeps the address in a register. Otherwise it is made afresh, and slowly, for each use.
     Ring& ring = *static_cast<Ring*>(__cvta_shared_to_generic(__shfl_sync(ALL_LANES, shared_address(shared), 0)));
@@ -666,13 +676,14 @@ step(const W* weights, const void* constants, const float* gains, const T* token
     u32 launches = grid.state->launches;
     int at = *position;
     bool has_head = blockIdx.x < WIDTH / D;
+    Cache cache = {pool, i64(s.slots) * WIDTH, table};
 
     if (uniform_warp_id() < WARPS) {
         Worker worker{ring, scratch, gains};
         at = __shfl_sync(ALL_LANES, at, 0);
         grid.end_link();
 #pragma unroll 1
-        for (int layer = 0; layer < s.layers; layer++, cache += 2 * CONTEXT * WIDTH) {
+        for (int layer = 0; layer < s.layers; layer++, cache.keys += 2 * cache.part) {
             Mail in(mail, launches, s.layers, layer);
             worker.multiply(Qkv(), in.input);
             grid.end_link();
@@ -698,15 +709,18 @@ step(const W* weights, const void* constants, const float* gains, const T* token
             x = tokens[max(*token, i64(0)) * WIDTH + n] + positions[at * WIDTH + n];
             Mail(mail, launches, s.layers, 0).input.send(n, x);
         }
+        int next_at = min(at + 1, CONTEXT - 1);
+        int next_slot = slot_of(table, next_at);
+        cache.keys += i64(slot_of(table, at)) * WIDTH;
         grid.end_link();
 #pragma unroll 1
-        for (int layer = 0; layer < s.layers; layer++, cache += 2 * CONTEXT * WIDTH) {
+        for (int layer = 0; layer < s.layers; layer++, cache.keys += 2 * cache.part) {
             Mail out(mail, launches, s.layers, layer);
             auto next = Mail(mail, launches, s.layers, layer + 1).input;
             finisher.finish(Qkv(), [&](u32 n, float y) {
                 out.qkv.send(n, y);
                 if (n >= WIDTH) {  // for later launches: all heads' keys, then their values
-                    cache[((n - WIDTH) / D * CONTEXT + at) * D + n % D] = T(y);
+                    cache.keys[(n < 2 * WIDTH ? 0 : cache.part) + n % WIDTH] = T(y);
                 }
             });
             grid.end_link();
@@ -735,9 +749,11 @@ step(const W* weights, const void* constants, const float* gains, const T* token
                 int winner = ~atomicExch(&grid.state->best, 0);
                 *grid.state = {launches + 1};
                 if (s.greedy) {
-                    at = min(at + 1, CONTEXT - 1);
-                    *position = at;
-                    *token = ids[at] = winner;
+                    *position = next_at;
+                    *token = ids[next_at] = winner;
+                    if (next_slot >= 0) {
+                        history[next_slot] = winner;
+                    }
                 }
             }
         }
@@ -821,6 +837,7 @@ class Engine(decode.Engine):
             "D": config.head_size,
             "VOCABULARY": config.vocabulary,
             "CONTEXT": config.context,
+            "PAGE_SIZE": PAGE_SIZE,
             "BLOCKS": block_count(config, self.device),
             "WARPS": warps,
             "MOST_PASSES": MOST_PASSES,
@@ -832,8 +849,10 @@ class Engine(decode.Engine):
     def launch_step(self) -> None:
         weights, config = self.weights, self.weights.config
         greedy = self.sampling.temperature == 0 and not self.sampling.is_penalized
-        settings = (config.layers, config.eps, config.attention_scale(0), config.scale_by_layer, greedy)
-        state = (self.cache, self._mail, self._state, self.token, self.position, self.ids, self.step_logits)
+        (cache, table, history, _), scale = self.pool, config.attention_scale(0)
+        settings = (config.layers, cache.shape[2], config.eps, scale, config.scale_by_layer, greedy)
+        sequence = (self.token, self.position, self.ids, self.step_logits)
+        state = (cache, table, history, self._mail, self._state, *sequence)
         arguments = (*self._stream, weights.tokens, weights.places, *state, settings)
         grid, block = self._defines["BLOCKS"], 32 * (self._defines["WARPS"] + 2)
         STEP(grid, block, arguments, shared=self._shared, cooperative=True, **self._defines)

@@ -52,7 +52,7 @@ from kernel_cookbook.bench.peers import eager_and_compiled
 from kernel_cookbook.inputs import ceil_div, power_of_two_from, rows_aligned
 from kernel_cookbook.kernel import Kernel, Snippet
 from kernel_cookbook.memory import empty
-from kernel_cookbook.models import CacheScales, Norm
+from kernel_cookbook.models import PAGE_SIZE, CacheScales, Norm, Pages
 
 import torch
 import torch.nn.functional as F
@@ -923,15 +923,32 @@ extern "C" __global__ void move_columns(const T* x, const int* from, T* y, const
 }
 """)
 
-ADVANCE = Kernel(r"""
-// One thread. Appends `token` to a sequence, between two decode steps.
-extern "C" __global__ void advance(const i64* token, i64* position, i64* length, i64* ids, int context) {
-    i64 next = clamp(*position + 1, 0, context - 1);
-    *position = next;
-    *length = next + 1;
-    ids[next] = *token;
+PAGES = Snippet(r"""
+// Where the token at `position` lies in a pool of pages (recipe 03). The slot is negative if its page is -1.
+__device__ int slot_of(const int* table, u32 position) {
+    return table[position / PAGE_SIZE] * PAGE_SIZE + int(position % PAGE_SIZE);
 }
 """)
+
+ADVANCE = Kernel(
+    r"""
+// One thread. Appends `token` to a sequence, between two decode steps. `history` has the id in each slot.
+extern "C" __global__ void advance(const i64* token, i64* position, i64* ids, const int* table, i64* slot,
+                                   int* length, i64* history, int context) {
+    i64 id = *token;
+    int next = clamp(*position + 1, 0, context - 1);
+    int next_slot = slot_of(table, next);
+    *position = next;
+    *slot = next_slot;
+    *length = next + 1;
+    ids[next] = id;
+    if (next_slot >= 0) {
+        history[next_slot] = id;
+    }
+}
+""",
+    uses=[PAGES],
+)
 
 
 def embed(
@@ -971,8 +988,9 @@ def move_columns(x: Tensor, sources: Tensor | None, y: Tensor, targets: Tensor |
     return y
 
 
-def advance(token: Tensor, position: Tensor, length: Tensor, ids: Tensor) -> None:
-    ADVANCE(1, 1, (token, position, length, ids, len(ids)))
+def advance(token: Tensor, position: Tensor, ids: Tensor, pages: Pages, history: Tensor) -> None:
+    arguments = token, position, ids, pages.table, pages.slots, pages.lengths, history, len(ids)
+    ADVANCE(1, 1, arguments, PAGE_SIZE=PAGE_SIZE)
 
 
 # ---- Peers, cases, and the run ------------------------------------------------------------------------------

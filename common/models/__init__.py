@@ -22,7 +22,7 @@ Running them
   progress                 what the loader or the simulator is doing
 """
 
-from .cache import Cache, FlatCache, PagedCache
+from .cache import PAGE_SIZE, Cache, FlatCache, PagedCache, Pages
 from .checkpoint import Checkpoint
 from .config import Config
 from .decoder import Decoder
@@ -36,6 +36,7 @@ from .sequence import SequenceEngine
 from .weights import Block, CacheScales, Linear, Matrix, Norm, Pieces, Weights
 
 __all__ = [
+    "PAGE_SIZE",
     "PRECISIONS",
     "Block",
     "Cache",
@@ -51,6 +52,7 @@ __all__ = [
     "Model",
     "Norm",
     "PagedCache",
+    "Pages",
     "Pieces",
     "Precision",
     "Sampling",

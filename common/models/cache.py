@@ -18,6 +18,8 @@ from .placement import FP8
 from .recurrent import States
 from .weights import Delta, Weights
 
+PAGE_SIZE = 16  # tokens
+
 
 class LatentCache(NamedTuple):
     """One layer of latent attention in either of the caches below. A flat cache is a pool of one long page."""
@@ -64,9 +66,9 @@ class Cache(Protocol):
 class FlatCache(NamedTuple):
     """One sequence, in which a token's slot is its position. A pass takes consecutive tokens from anywhere."""
 
-    storage: Tensor  # [layers, parts, Hkv, context, d]
+    storage: Tensor  # [layers, parts, Hkv, context, d]; in memory it lies token by token, as a pool of pages does
     slots: Tensor
-    # The length of the sequence with these tokens. It may be on the device, as int64 [1], so that one CUDA graph
+    # The length of the sequence with these tokens. It may be a tensor [1] on the device, so that one CUDA graph
     # serves every position. If the cache `needs_pages`, it must be.
     length: int | Tensor
     states: States | None = None  # with one seat
@@ -80,8 +82,8 @@ class FlatCache(NamedTuple):
     @staticmethod
     def allocate(weights: Weights) -> Tensor:
         config, (parts, heads, d) = weights.config, weights.config.cached_shape
-        shape = config.attention_layers, parts, heads, config.context, d
-        return empty(shape, weights.precision.cache, weights.device)
+        shape = config.attention_layers, parts, config.context, heads, d
+        return empty(shape, weights.precision.cache, weights.device).transpose(2, 3)
 
     def rows(self, layer: int) -> tuple[Tensor, Tensor]:
         keys, values = self.storage[layer].transpose(1, 2)
@@ -101,7 +103,7 @@ class FlatCache(NamedTuple):
 
     def latents(self, layer: int) -> LatentCache:
         assert self.zero is not None and isinstance(self.length, Tensor)
-        return LatentCache(self.storage[layer, 0], self.zero[None], self.length)
+        return LatentCache(self.storage[layer, 0, 0][None], self.zero[None], self.length)
 
     def mix(self, layer: int, x: Tensor, delta: Delta, positions: Tensor) -> Tensor:
         assert self.states is not None
@@ -150,6 +152,15 @@ class PagedCache(NamedTuple):
     def mix(self, layer: int, x: Tensor, delta: Delta, positions: Tensor) -> Tensor:
         assert self.states is not None
         return self.states.mix(layer, x, delta, positions, self.offsets, self.seats)
+
+
+class Pages(NamedTuple):
+    """A cache as the fused steps read it, with their own kernels. A step takes one token from each sequence."""
+
+    storage: Tensor  # [layers, 2, slots, Hkv, d]
+    table: Tensor  # int32 [B, width]: each sequence's pages, of PAGE_SIZE slots each
+    slots: Tensor  # int64 [B]: of the step's tokens. A negative one is nowhere, for padding.
+    lengths: Tensor  # int32 [B]: with those tokens
 
 
 def _over_pages(

@@ -5,17 +5,17 @@ from __future__ import annotations
 from array import array
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import book
-from ..inputs import power_of_two_from
+from ..inputs import ceil_div, power_of_two_from
 from ..kernel import is_planning
 from ..kernel.graphs import Graphs
 from ..memory import empty
-from .cache import FlatCache
+from .cache import PAGE_SIZE, FlatCache, Pages
 from .decoder import Decoder
 from .generation import Sampling
 from .recurrent import States
@@ -30,13 +30,25 @@ def upload(target: Tensor, values: array[Any]) -> None:
     target.view(-1)[: len(source)].copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
 
 
+class Pool(NamedTuple):
+    """Where a fused step keeps its sequence."""
+
+    storage: Tensor  # [layers, 2, slots, Hkv, d]
+    table: Tensor  # int32 [1, width]: the sequence's pages. An entry of -1 has none yet.
+    history: Tensor  # int64: the id in each slot
+    graphs: Graphs | None  # they hold these addresses, and so must go when the pool goes
+
+
 class SequenceEngine:
     """An `Engine` of generation.py that runs any model, by the decoder alone.
 
-    Recipes 08, 14 and 16 replace `launch_step` with a faster one, for the models that their kernels take.
+    Recipes 08, 14 and 16 replace `launch_step` with a faster one, for the models that their kernels take. Such
+    a fused step finds its keys and values through the table of `pool`. That is this engine's own cache, with its
+    pages in order, unless recipe 15 has lent it the pool that all requests share.
     """
 
     longest_prefill_graph = 512  # tokens: for more, a large model's launches no longer matter
+    most_rows = 0  # that `forward` takes
 
     def __init__(self, decoder: Decoder, graphs: bool) -> None:
         weights, config, device = decoder.weights, decoder.config, decoder.weights.device
@@ -53,12 +65,19 @@ class SequenceEngine:
         # The last token and its position are a step's input, and the step moves them on.
         self._integers, self._reals = empty((4,), torch.int64, device).zero_(), empty((7,), torch.float32, device)
         self.token, self.position, self._seed, self._top_k = self._integers.split(1)
-        self._length_on_device = empty((1,), torch.int64, device).zero_()
+        self.slot = empty((1,), torch.int64, device).zero_()  # of that token
+        self._length_on_device = empty((1,), torch.int32, device).zero_()
         self.sampling = Sampling()
         self._longest = config.long_after or context
         self.length = 0  # of the sequence, once the steps that are queued have run
         only_listed = device.type == "cpu" and is_planning()  # --show needs no GPU for the kernels of a graph
         self._graphs = Graphs(device) if graphs and not only_listed else None
+        in_order = torch.arange(ceil_div(context, PAGE_SIZE), dtype=torch.int32, device=device)
+        self.pool = self.own_pool = Pool(self.cache.transpose(2, 3), in_order[None], self.ids, self._graphs)
+
+    @property
+    def pages(self) -> Pages:
+        return Pages(self.pool.storage, self.pool.table, self.slot, self._length_on_device)
 
     def prefill(self, end: int, start: int = 0, shift: int = 0) -> Tensor:
         """Runs ids[start:end], given a cache that holds all before `start`. Gives the decoder's states."""
@@ -72,7 +91,15 @@ class SequenceEngine:
         return self.decoder.logits(self.prefill(self.load(ids), shift=shift))
 
     def step(self) -> None:
-        self.queue_step(self.launch_step)
+        self.queue_step(self.launch_step, *self.variant(self.length))
+
+    def variant(self, length: int) -> tuple[Hashable, ...]:
+        """The last arguments of `launch_step` and `forward`, if their kernels depend on the longest sequence."""
+        return ()
+
+    def forward(self, ids: Tensor, positions: Tensor, pages: Pages, logits: Tensor) -> None:
+        """A fused pass from the last tokens of up to `most_rows` sequences to their logits."""
+        raise NotImplementedError
 
     def launch_step(self) -> None:
         """A graph replays this, so it reads all that changes between steps from the device."""
@@ -82,12 +109,12 @@ class SequenceEngine:
         self.advance()
 
     def advance(self) -> None:
-        """On the device: moves `position` on by one, and puts `token` there in `ids`."""
-        book.rope_and_gates.advance(self.token, self.position, self._length_on_device, self.ids)
+        """On the device: moves `position` on by one, finds its slot, and puts `token` there."""
+        book.rope_and_gates.advance(self.token, self.position, self.ids, self.pages, self.pool.history)
 
     def start(self, ids: Sequence[int], sampling: Sampling) -> None:
         """Prefill takes all but the last id. The first step takes that, so prefill needs no head."""
-        n = self.load(ids) - 1
+        n, self.pool = self.load(ids) - 1, self.own_pool
         if self._graphs and 0 < n <= self.longest_prefill_graph:
             # A graph has one size, so round up. The causal mask hides the extra tokens from the prompt, and the
             # steps overwrite their cache slots before reading them.
@@ -100,7 +127,7 @@ class SequenceEngine:
         self.resume(ids[-1], len(ids) - 1, sampling)
 
     def resume(self, token: int | Tensor, position: int, sampling: Sampling) -> None:
-        """Goes on from `token`. The ids before its position are loaded, and are in the cache."""
+        """Goes on from `token`. The ids before its position are loaded, and are in the pool."""
         self.sampling = s = sampling
         upload(self._integers, array("q", [0, 0, s.seed, s.top_k]))
         if s.temperature or s.is_penalized:
@@ -136,8 +163,8 @@ class SequenceEngine:
         if self.length > self._longest:
             raise ValueError(f"with LongRoPE, only kc.from_pretrained generates past {self._longest} tokens")
         self.length += 1
-        if self._graphs:
+        if self.pool.graphs:
             key = "step", variant, self.sampling.temperature == 0, self.sampling.is_penalized
-            self._graphs.run(key, partial(launch, *variant))
+            self.pool.graphs.run(key, partial(launch, *variant))
         else:
             launch(*variant)

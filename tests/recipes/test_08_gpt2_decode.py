@@ -10,7 +10,17 @@ from kernel_cookbook import book
 from kernel_cookbook.bench import Mismatch, Unsupported, runner
 from kernel_cookbook.kernel import Kernel, planning
 from kernel_cookbook.kernel.graphs import Graphs
-from kernel_cookbook.models import PRECISIONS, Key, Model, Sampling, SequenceEngine, checkpoint, pack
+from kernel_cookbook.models import (
+    PAGE_SIZE,
+    PRECISIONS,
+    Key,
+    Model,
+    Pages,
+    Sampling,
+    SequenceEngine,
+    checkpoint,
+    pack,
+)
 from kernel_cookbook.studies import GPT2, Subject, accuracy, gpt2_config, trials
 from kernel_cookbook.studies.reference import forward
 from kernel_cookbook.studies.subject import random_tensors
@@ -120,11 +130,14 @@ def test_a_huge_residual_stream_and_the_settings_of_attention(device):
 
 @pytest.mark.parametrize("length", [1, 5, 64, 65, 257, 1024])
 def test_attention_reads_only_the_filled_slots(device, length):
-    cache = torch.randn(2, 2, 1024, 64, device=device).half()
-    cache[:, :, length:] = torch.nan
+    table = torch.randperm(1024 // PAGE_SIZE, dtype=torch.int32, device=device)
+    slots = (table[:, None] * PAGE_SIZE + torch.arange(PAGE_SIZE, device=device)).flatten()
+    cache = torch.randn(2, 1024, 2, 64, device=device).half()
+    cache[:, slots[length:]] = torch.nan
+    pages = Pages(cache[None], table[None], slots[length - 1, None], table.new_tensor([length]))
     q = 3 * torch.randn(1, 128, device=device)
-    out = recipe.attend(q, recipe.Slot(cache, torch.tensor([length - 1], device=device)), 0.125)
-    k, v = cache[:, :, :length].double()
+    out = recipe.attend(q, recipe.Slot(cache, pages), 0.125)
+    k, v = cache[:, slots[:length]].double().transpose(1, 2)
     expected = (0.125 * q.double().view(2, 1, 64) @ k.mT).softmax(-1) @ v
     torch.testing.assert_close(out.double(), expected.view(1, 128), atol=1e-5, rtol=1e-5)
 

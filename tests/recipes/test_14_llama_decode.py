@@ -10,7 +10,7 @@ import kernel_cookbook as kc
 from kernel_cookbook import book
 from kernel_cookbook.bench import Unsupported, compare, runner
 from kernel_cookbook.kernel import is_hopper, planning
-from kernel_cookbook.models import PRECISIONS, Model, Norm, Sampling, pack, read_tensors
+from kernel_cookbook.models import PAGE_SIZE, PRECISIONS, Model, Norm, Pages, Sampling, pack, read_tensors
 from kernel_cookbook.models.checkpoint import Checkpoint, HubUnreachable
 from kernel_cookbook.models.placement import FLOATS
 from kernel_cookbook.models.rope import rotations
@@ -44,15 +44,19 @@ PLAINLY = partial(recipe.Engine, split=True, graphs=False)
 
 
 def slot_of(config, dtype, positions, device):
-    """With a cache of NaN."""
-    shape = 2, config.kv_heads, config.context, config.head_size
-    cache = torch.full(shape, torch.nan, dtype=dtype, device=device)
-    return recipe.Slot(
-        config,
-        rotations(config.rope, config.head_size, config.context).to(device),
-        torch.tensor(positions, device=device),
-        cache,
-    )
+    """A sequence for each position, in shuffled pages of a pool of NaN."""
+    width = -(-config.context // PAGE_SIZE)
+    table = torch.randperm(len(positions) * width, dtype=torch.int32, device=device).view(-1, width)
+    shape = 1, 2, table.numel() * PAGE_SIZE, config.kv_heads, config.head_size
+    pool = torch.full(shape, torch.nan, dtype=dtype, device=device)
+    at = torch.tensor(positions, device=device)
+    pages = Pages(pool, table, slots_of(table).gather(1, at[:, None])[:, 0], at.int() + 1)
+    angles = rotations(config.rope, config.head_size, config.context).to(device)
+    return recipe.Slot(config, angles, at, pages, pool[0])
+
+
+def slots_of(table):
+    return (table[:, :, None] * PAGE_SIZE + torch.arange(PAGE_SIZE, device=table.device)).flatten(1)
 
 
 # ---- Results
@@ -114,9 +118,9 @@ def test_rope_in_bf16_at_position_257(device):
     x = torch.ones(1, config.width, device=device)
     q = torch.empty(1, len(weight), dtype=torch.bfloat16, device=device)
     recipe.matvec(recipe.Layer(weight, then=recipe.Then.ROTATE), x, q, slot)
-    pairs = torch.stack([q[0, :2], *slot.cache[:, 1, 257, :2]]).float().cpu()
+    pairs = torch.stack([q[0, :2], *slot.cache[:, int(slot.pages.slots), 1, :2]]).float().cpu()
     torch.testing.assert_close(pairs, torch.tensor([[0.819, -0.573]] * 2 + [[1, 0]]), atol=3e-3, rtol=0)
-    assert slot.cache.isnan().sum() == slot.cache[:, :, 1:].numel(), "one row of the cache is written"
+    assert slot.cache.isnan().sum() == slot.cache[:, 1:].numel(), "one row of the cache is written"
 
 
 def test_a_huge_residual_stream_and_a_saturated_gate(device):
@@ -131,47 +135,52 @@ def test_a_huge_residual_stream_and_a_saturated_gate(device):
 @pytest.mark.parametrize("split", [False, True])
 def test_attention_reads_only_the_filled_slots(device, heads, kv_heads, d, split):
     config = replace(TINY, heads=heads, kv_heads=kv_heads, head_size=d, context=8192)
-    for length in (1, 33, 257) if device.type == "cpu" else (1, 33, 257, 4099, 8192):
-        slot = slot_of(config, torch.float16, [length - 1], device)
-        k, v = slot.cache[:, :, :length].normal_().double()
-        q = (3 * torch.randn(1, heads * d, device=device)).half()
-        expected = (q.double().view(kv_heads, -1, d) @ k.mT / d**0.5).softmax(-1) @ v
-        compare(recipe.attend(q, slot, d**-0.5, split, early=False), expected.view(1, -1))
-
-
-@pytest.mark.parametrize(("K", "precision"), [(16, "fp32"), (4864, "int4"), (14336, "bf16"), (32768, "int8")])
-def test_rows_of_any_length(device, K, precision):
-    weight = torch.randn(5, K, device=device).to(FLOATS.get(precision, torch.float16))
-    x = torch.randn(1, K, device=device).to(weight.dtype)
-    if precision.startswith("int"):
-        weight = kc.quantize_weight(weight, bits=int(precision[-1]), group_size=64)
-    exact = weight if isinstance(weight, torch.Tensor) else weight.dequantize(torch.float32)
-    out = torch.ones(1, 6, device=device)
-    recipe.matvec(recipe.Layer(weight, then=recipe.Then.ADD), x, out[:, :5])
-    compare(out, torch.nn.functional.pad(x.double() @ exact.double().T, (0, 1)) + 1)
+    for lengths in [(1, 33), (257,)] + [(4099, 1, 8192)] * (device.type == "cuda"):
+        slot = slot_of(config, torch.float16, [length - 1 for length in lengths], device)
+        q, expected = (3 * torch.randn(len(lengths), heads * d, device=device)).half(), []
+        for row, slots, length in zip(q.double(), slots_of(slot.pages.table), lengths):
+            slot.cache[:, slots[:length]] = filled = torch.randn(2, length, kv_heads, d, device=device).half()
+            k, v = filled.double().transpose(1, 2)
+            expected.append((row.view(kv_heads, -1, d) @ k.mT / d**0.5).softmax(-1) @ v)
+        compare(recipe.attend(q, slot, d**-0.5, split, False, None, None), torch.stack(expected).flatten(1))
 
 
 @pytest.mark.parametrize(
-    ("N", "K", "bits", "group"), [(1060, 48, 4, 64), (52, 4880, 4, 64), (60, 2064, 8, None), (8, 16384, 8, 64)]
+    ("K", "precision", "tokens"), [(16, "fp32", 4), (4864, "int4", 3), (14336, "bf16", 2), (32768, "int8", 1)]
 )
-def test_streamed_rows(hopper, monkeypatch, N, K, bits, group):
+def test_rows_of_any_length(device, K, precision, tokens):
+    weight = torch.randn(5, K, device=device).to(FLOATS.get(precision, torch.float16))
+    x = torch.randn(tokens, K, device=device).to(weight.dtype)
+    if precision.startswith("int"):
+        weight = kc.quantize_weight(weight, bits=int(precision[-1]), group_size=64)
+    exact = weight if isinstance(weight, torch.Tensor) else weight.dequantize(torch.float32)
+    out = torch.ones(tokens + 1, 5, device=device)
+    recipe.matvec(recipe.Layer(weight, then=recipe.Then.ADD), x, out[:-1])
+    compare(out, torch.nn.functional.pad(x.double() @ exact.double().T, (0, 0, 0, 1)) + 1)
+
+
+@pytest.mark.parametrize(
+    ("N", "K", "bits", "group", "tokens"),
+    [(1060, 48, 4, 64, 1), (52, 4880, 4, 64, 2), (60, 2064, 8, None, 3), (8, 16384, 8, 64, 1)],
+)
+def test_streamed_rows(hopper, monkeypatch, N, K, bits, group, tokens):
     """With an outlier, a chunk of zeros and a chunk of tiny values in x, each of which gets its own step."""
     if N < 100:  # one block takes all rows, in several laps of its ring
         monkeypatch.setattr(recipe, "card_of", lambda device: replace(card_of(device), sm_count=1))
     weight = kc.quantize_weight(torch.randn(N, K, device=hopper), bits=bits, group_size=group)
-    x, gamma = torch.randn(1, K, device=hopper), torch.rand(K, device=hopper)
+    x, gamma = torch.randn(tokens, K, device=hopper), torch.rand(K, device=hopper)
     x[0, -1], x[0, :32], x[0, 32:-16] = 300, 0, x[0, 32:-16] * 1e-3
-    layer, out = recipe.Layer(weight, norm=Norm(gamma, None, 0.0)), torch.full((1, N + 1), 7.0, device=hopper)
+    layer, out = recipe.Layer(weight, norm=Norm(gamma, None, 0.0)), torch.full((tokens + 1, N), 7.0, device=hopper)
     with planning() as launches:
-        recipe.stream(layer, x, out[:, :N])
+        recipe.stream(layer, x, out[:-1])
     assert [launch.variant.name for launch in launches] == ["stream"]
-    recipe.stream(layer, x, out[:, :N])
-    normed = x.double() * gamma / x.double().square().mean().sqrt()
-    compare(out[:, :N], normed @ weight.dequantize(torch.float32).double().T, 2.0**-11)
-    assert out[0, N] == 7
+    recipe.stream(layer, x, out[:-1])
+    normed = x.double() * gamma / x.double().square().mean(1, keepdim=True).sqrt()
+    compare(out[:-1], normed @ weight.dequantize(torch.float32).double().T, 2.0**-11)
+    assert (out[-1] == 7).all()
     x[0, 40] = torch.nan
-    recipe.stream(layer._replace(norm=None), x, out[:, :N])
-    assert out[:, :N].isnan().all()
+    recipe.stream(layer._replace(norm=None), x, out[:-1])
+    assert out[0].isnan().all() and out[1:].isfinite().all()
 
 
 def test_sampling_is_that_of_kc_sample_numbered_by_position(folder, device):
@@ -258,7 +267,7 @@ def test_llama_3_8b_s_kernels_compile_without_spills(arch):
     with simulating(arch), planning() as launches:
         weight = torch.empty(8, config.hidden, dtype=torch.bfloat16)
         recipe.matvec(recipe.Layer(weight, then=recipe.Then.ADD), weight[:1], torch.empty(1, 8))
-        recipe.attend(weight[:1], slot_of(config, torch.bfloat16, [0], CPU), 1.0, split=True, early=False)
+        recipe.attend(weight[:1], slot_of(config, torch.bfloat16, [0], CPU), 1.0, True, False, None, None)
     assert [launch.compile().spilled_bytes for launch in launches] == [0, 0, 0]
 
 
@@ -290,7 +299,7 @@ def test_check_passes(device, tmp_path, split_early):
 def test_a_wrong_split_fails_the_check(monkeypatch, capsys, split_early):
     attend = recipe.attend
     monkeypatch.setattr(
-        recipe, "attend", lambda q, slot, scale, split, early: attend(q + split, slot, scale, split, early)
+        recipe, "attend", lambda q, slot, scale, split, *rest: attend(q + split, slot, scale, split, *rest)
     )
     assert run("--simulate", "--check", "--rung", "split", "--dtype", "fp32") == 1
     assert "split fp32 FAILED" in capsys.readouterr().out

@@ -273,7 +273,8 @@ def test_sizes_are_rounded_up_to_few_shapes():
 
 
 def test_warming_up_records_every_shape_that_a_step_can_have():
-    worker, recorded = recipe.Worker(Decoder(weights_of(TINY)), 70, 1, 100), set()
+    fused = book.llama_decode.best_engine(weights_of(LLAMA))
+    worker, recorded = recipe.Worker(fused.decoder, 70, 1, 100, fused), set()
     worker.run = lambda work, *sizes: recorded.add(sizes[0])
     worker.record_graphs()
     assert all(recipe.Shape.of(b, n, 70) in recorded for b in range(1, 71) for n in range(b, 101))
@@ -363,7 +364,7 @@ def test_an_end_token_stops_only_its_own_prompt(tmp_path, device):
 
 @pytest.mark.parametrize("config", [TINY, LLAMA], ids=lambda config: config.model_type)
 def test_a_lone_request_gets_the_fused_step_and_others_can_join_it(device, config):
-    """Its rows go to the flat cache and back twice, with its ids for the penalties, and are found again later."""
+    """The fused step fills its pages, with its ids for the penalties, and they are found again later."""
     weights = weights_of(replace(config, layers=1), "fp32", device)
     sequence = getattr(book, config.family.step).best_engine(weights)
     engine, sampling = recipe.Engine(sequence), Sampling(presence_penalty=9.0, prompt_length=13)
@@ -385,6 +386,23 @@ def test_a_lone_request_gets_the_fused_step_and_others_can_join_it(device, confi
     for i, token in enumerate(first.ids):
         logits[i, first.ids[:i]] -= 9
         assert token == logits[i].argmax()
+
+
+def test_a_few_requests_share_the_fused_pass(device, monkeypatch):
+    """They cross the edge of a page at different steps, and the longest is past a short context."""
+    monkeypatch.setattr(book.llama_decode, "SHORT_CONTEXT", 16)
+    weights, rows = weights_of(replace(LLAMA, layers=1), "fp32", device), []
+    engine = recipe.Engine(sequence := book.llama_decode.best_engine(weights))
+    fused = sequence.forward
+    sequence.forward = lambda ids, *rest: rows.append((len(ids), rest[-1])) or fused(ids, *rest)
+    answers = [Answer(Request(list(range(n, 2 * n)), count, logprobs=0)) for n, count in ((15, 3), (16, 2))]
+    engine.run(answers)
+    assert {(2, True), (1, True)} <= set(rows) and is_empty(engine)
+    for answer in answers:
+        logits = forward(weights, [*answer.request.prompt, *answer.ids[:-1]])[-len(answer.ids) :]
+        values, ids = logits.log_softmax(1).max(1)
+        assert answer.ids == ids.tolist()
+        assert [x.logprob for x in answer.logprobs] == pytest.approx(values.tolist(), abs=1e-4)
 
 
 def test_longrope_changes_its_table_for_the_whole_sequence(tmp_path, device):
@@ -559,7 +577,7 @@ def test_no_kernel_of_torch_runs_in_a_step(folder):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         generate()
     names = {event.name for event in profile.events()}
-    assert {"unpack", "move_rows"} <= names and not [name for name in names if "at::" in name]
+    assert {"unpack", "advance"} <= names and not [name for name in names if "at::" in name]
 
 
 @pytest.mark.gpu
