@@ -71,7 +71,6 @@ MAX_WIDTH, MAX_HEAD_SIZE = 32768, 256
 REGISTERS_PER_SM = 65536
 SHORT_CONTEXT = 384  # up to this many keys, merging the splits would cost more than splitting saves
 MAX_SPLITS = 32
-MOST_TOKENS = 4
 
 
 class Then(enum.IntEnum):
@@ -655,8 +654,12 @@ constexpr int GROUPS = ceil_div(K, GROUP);
 constexpr int TEAM = TEAM_WARPS * WARP_SIZE;
 constexpr int THREADS = TEAMS * TEAM;
 constexpr int STAGE_ROWS = TEAMS * BATCH;
-constexpr int OF_CHUNK = CHUNK / SPAN;                       // spans of x
-constexpr int SPANS = ceil_div(CHUNKS * OF_CHUNK, THREADS);  // that a thread prepares
+constexpr int OF_CHUNK = CHUNK / SPAN;  // spans of x
+
+// To prepare x, the warps take turns at runs of 32 spans: first those of token 0, then those of token 1, ...
+constexpr int WARPS = THREADS / WARP_SIZE;
+constexpr int RUNS = ceil_div(CHUNKS * OF_CHUNK, WARP_SIZE);  // in a token
+constexpr int SPANS = ceil_div(TOKENS * RUNS, WARPS);         // that a thread prepares
 
 struct Stage {
     uint4 chunks[STAGE_ROWS][CHUNKS];
@@ -711,7 +714,7 @@ __device__ void store_span(Shared& shared, int t, int span, const float (&x)[SPA
         u32 second = __float_as_uint(fmaf(x[W_BITS == 4 ? i + 4 : 2 * i + 1], per_step, ROUNDER));
         pairs[i] = __byte_perm(first, second, 0x5410);  // the lower half of each
     }
-    if (span < CHUNKS * OF_CHUNK) {
+    if (t < TOKENS && span < CHUNKS * OF_CHUNK) {
         shared.X[t][span % OF_CHUNK][span / OF_CHUNK] = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
         if (span % OF_CHUNK == 0) {
             shared.steps[t][span / OF_CHUNK] = step;
@@ -719,14 +722,15 @@ __device__ void store_span(Shared& shared, int t, int span, const float (&x)[SPA
     }
 }
 
-// The bounds leave half of the registers to the blocks of `attend`, so that they can start early.
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+// The bounds leave half of the registers to the blocks of `attend`, so that they can start early. The inputs of
+// more than two tokens would not fit in the other half.
+extern "C" __global__ void __launch_bounds__(THREADS, THREADS <= 512 && TOKENS <= 2 ? 2 : 1)
 stream(const u32* values, const float* scales, const IN* input, const float* gamma, float eps,
        const float* biases, const float* rotations, const i64* positions, const i64* slots, OUT* cache, OUT* out,
        Sizes s) {
     extern __shared__ __align__(128) Shared memory[];
     __shared__ Mbarrier full[STAGES];
-    __shared__ float squares_of[TOKENS][THREADS / WARP_SIZE];
+    __shared__ float squares_of[SPANS * WARPS];  // of each run
     Shared& shared = memory[0];
     i64 first_row = blockIdx.x * ROWS;
     int rows = min(ROWS, s.N - int(first_row));
@@ -742,11 +746,14 @@ stream(const u32* values, const float* scales, const IN* input, const float* gam
         }
     };
 
+    auto token_of = [](int c) { return (c * WARPS + u32(warp_id())) / RUNS; };
+    auto span_of = [](int c) { return int((c * THREADS + threadIdx.x) % (RUNS * WARP_SIZE)); };
+
     let_later_kernels_start();
     Span<float> gain[SPANS];
 #pragma unroll
     for (int c = 0; c < SPANS && NORM; c++) {
-        gain[c] = Span<float>::load(gamma + min((c * THREADS + threadIdx.x) * SPAN, K - SPAN));
+        gain[c] = Span<float>::load(gamma + min(span_of(c) * SPAN, K - SPAN));
     }
     for (int stage = 0; stage < STAGES && threadIdx.x == 0; stage++) {
         full[stage].init(1);
@@ -762,25 +769,22 @@ stream(const u32* values, const float* scales, const IN* input, const float* gam
     }
     wait_for_earlier_kernels();
 
-    Span<IN> raw[TOKENS][SPANS];
+    Span<IN> raw[SPANS];
 #pragma unroll
-    for (int i = 0; i < TOKENS * SPANS; i++) {
-        int column = (i % SPANS * THREADS + threadIdx.x) * SPAN;
-        raw[i / SPANS][i % SPANS] = column < K ? Span<IN>::load(input + i / SPANS * K + column) : Span<IN>{};
+    for (int c = 0; c < SPANS; c++) {
+        bool exists = token_of(c) < TOKENS && span_of(c) * SPAN < K;
+        raw[c] = exists ? Span<IN>::load(input + token_of(c) * K + span_of(c) * SPAN) : Span<IN>{};
     }
 #pragma unroll
-    for (int t = 0; t < TOKENS; t++) {
+    for (int c = 0; c < SPANS; c++) {
+        float x[SPAN];
         float squares = 0.0f;
-#pragma unroll
-        for (int c = 0; c < SPANS; c++) {
-            float x[SPAN];
-            for (int i = 0; i < SPAN; i++) {
-                squares += raw[t][c][i] * raw[t][c][i];
-                x[i] = NORM ? raw[t][c][i] * gain[c][i] : raw[t][c][i];
-            }
-            store_span(shared, t, c * THREADS + threadIdx.x, x);
+        for (int i = 0; i < SPAN; i++) {
+            squares += raw[c][i] * raw[c][i];
+            x[i] = NORM ? raw[c][i] * gain[c][i] : raw[c][i];
         }
-        squares_of[t][warp_id()] = NORM ? warp_sum(squares) : 0.0f;
+        store_span(shared, token_of(c), span_of(c), x);
+        squares_of[c * WARPS + warp_id()] = NORM ? warp_sum(squares) : 0.0f;
     }
     __syncthreads();  // X is complete, and the barriers are set up
 
@@ -805,7 +809,7 @@ stream(const u32* values, const float* scales, const IN* input, const float* gam
         const Stage& stage = shared.stages[turn % STAGES];
         full[turn % STAGES].wait(turn / STAGES % 2);
         if (top + own < rows) {
-            float sum[PLACES * BATCH] = {};
+            float sum[TOKENS][BATCH];
 #pragma unroll
             for (int r = 0; r < BATCH; r++) {
                 float scale = stage.scales[own + r][chunk * CHUNK / GROUP];
@@ -813,10 +817,15 @@ stream(const u32* values, const float* scales, const IN* input, const float* gam
 #pragma unroll
                 for (int t = 0; t < TOKENS; t++) {
                     int offset = -int(zero_point<W_BITS>(scale)) * sum_of_X[t];
-                    sum[t * BATCH + r] = dot_chunk(weights, X[t], offset) * (pure_scale<W_BITS>(scale) * step[t]);
+                    sum[t][r] = dot_chunk(weights, X[t], offset) * (pure_scale<W_BITS>(scale) * step[t]);
                 }
             }
-            float of_warp = warp_sum_rows(sum);
+            float of_warp = 0.0f;  // lane t * BATCH + r gets row r of token t
+#pragma unroll
+            for (int t = 0; t < TOKENS; t++) {
+                float of_token = warp_sum_rows(sum[t]);
+                of_warp = lane_id() / BATCH == t ? of_token : of_warp;
+            }
             if (lane_id() < TOKENS * BATCH) {
                 shared.sums[lane_id() / BATCH][warp_id() % TEAM_WARPS][top + own + lane_id() % BATCH] = of_warp;
             }
@@ -833,8 +842,8 @@ stream(const u32* values, const float* scales, const IN* input, const float* gam
                 product += shared.sums[t][warp][min(int(threadIdx.x), rows - 1)];
             }
             float squares = 0.0f;
-            for (float of_warp : squares_of[t]) {
-                squares += of_warp;
+            for (int run = 0; run < RUNS; run++) {
+                squares += squares_of[t * RUNS + run];
             }
             result[t].finish(NORM ? product * rsqrtf(squares * (1.0f / K) + eps) : product);
         }
@@ -844,7 +853,6 @@ stream(const u32* values, const float* scales, const IN* input, const float* gam
     uses=[HOPPER, SPANS, quantized.UNPACK, RESULT],
 )
 
-STREAM_TIGHT = 2
 BATCH = 4  # rows that a team takes at once; their scales are then a whole number of 16-byte chunks
 
 
@@ -862,15 +870,15 @@ def stream(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None, early
     teams = min(teams, rows // BATCH)
     stage_bytes = teams * BATCH * weight.nbytes // N
     other_bytes = len(x) * ((32 * team_warps + 2) * (256 // weight.bits + 4) + 4 * team_warps * rows)
-    stages = min(3, ceil_div(rows, teams * BATCH), (card.shared_limit - 1024 - other_bytes) // stage_bytes)
+    stages = min(
+        3, ceil_div(rows, teams * BATCH), (card.shared_limit - 1024 * len(x) - other_bytes) // stage_bytes
+    )
     if stages < 1:
         return matvec(layer, x, out, slot, early)
     # Ask for more than half of an SM's memory. Otherwise, blocks that start early crowd onto the first free SMs.
     shared = max(stages * stage_bytes + other_bytes, card.shared_limit // 2 + 1024)
     defines = layer_defines(layer, x, out) | {"W_BITS": weight.bits, "GROUP": weight.group_size, "K": K, "SPAN": 8}
     defines |= {"BATCH": BATCH, "TEAM_WARPS": team_warps, "TEAMS": teams, "ROWS": rows, "STAGES": stages}
-    defines |= {"PLACES": power_of_two_from(len(x))}
-    defines |= {"BLOCKS_PER_SM": 2 if team_warps * teams <= 16 and len(x) <= STREAM_TIGHT else 1}
     gamma, _, eps = layer.norm or (None, None, 0.0)
     arguments = (weight.values, weight.scales, x, gamma, eps, *result(layer, out, slot))
     STREAM(ceil_div(N, rows), 32 * team_warps * teams, arguments, shared=shared, early=early, **defines)
@@ -885,7 +893,7 @@ class Engine(SequenceEngine):
     Recipe 15 also calls `forward` by itself, with a row for each of a few requests.
     """
 
-    most_rows = MOST_TOKENS
+    most_keys = 12288  # with more, the tensor cores of recipe 03's attention make up for the decoder's kernels
 
     def __init__(
         self,
@@ -904,6 +912,13 @@ class Engine(SequenceEngine):
         super().__init__(Decoder(weights), graphs and weights.device.type == "cuda")
         self._split, self._early = split, early
         self._apply = partial(stream if streamed else matvec, early=early)
+        # Each row adds arithmetic, which the decoder leaves to tensor cores. That soon outweighs the kernels that
+        # are saved if the matrices are large, and sooner still if `matvec` has to unpack them.
+        up = weights.blocks[0].up.weight
+        is_unpacked = isinstance(up, QuantizedWeight) and (up.is_float or not streamed)
+        self.most_rows = (
+            4 if weights.config.width * weights.config.hidden < (2**22 if is_unpacked else 2**25) else 2
+        )
 
     def variant(self, length: int) -> tuple[bool]:
         return (self._split and length > SHORT_CONTEXT,)

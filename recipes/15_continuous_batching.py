@@ -595,15 +595,17 @@ class Worker:
         upload(self.plan, lay_out(step, shape))
         self.load_settings([job.request for job, _, _ in step], rows)
         with working(f"a step of {tokens} tokens", self.device, shape.tokens * self.decoder.config.parameters):
-            if self.fused and self.is_fused(shape):
+            if self.fused and self.is_few(step, shape, self.fused):
                 variant = self.fused.variant(max(start for _, start, _ in step) + 1)
                 self.run(self.fused_step, shape, variant, self.is_penalized, self.has_logprobs)
             else:
                 self.run(self.forward, shape)
                 self.run(self.draw, rows, self.is_penalized, self.has_logprobs)
 
-    def is_fused(self, shape: Shape) -> bool:
-        return self.fused is not None and not shape.is_mixed and shape.tokens <= self.fused.most_rows
+    @staticmethod
+    def is_few(step: Step, shape: Shape, fused: SequenceEngine) -> bool:
+        is_small = not shape.is_mixed and shape.tokens <= fused.most_rows
+        return is_small and sum(start + 1 for _, start, _ in step) <= fused.most_keys
 
     def fetch(self) -> Wait:
         """Queues the copy of the last step's results to the host."""
@@ -698,10 +700,11 @@ class Worker:
         chunks, tokens = ({round_up(n) for n in range(1, most + 1)} for most in (self.limit, self.budget))
         mixed = [(b + 1, n) for b in (0, *MIXED_CHUNKS) for n in tokens if b < self.limit and n > b + 1]
         shapes = {Shape.of(b, n, self.limit) for b, n in [*zip(chunks, chunks), *mixed]}
-        few = sorted(filter(self.is_fused, shapes))
-        work = [partial(self.run, self.forward, shape) for shape in sorted(shapes - set(few), reverse=True)]
-        for variant in {self.fused.variant(n) for n in (1, self.fused.context)} if self.fused else ():
-            work += [partial(self.run, self.fused_step, shape, variant, False, False) for shape in few]
+        work = [partial(self.run, self.forward, shape) for shape in sorted(shapes, reverse=True)]
+        if fused := self.fused:
+            few = [Shape.of(b, b, self.limit) for b in chunks if b <= fused.most_rows]
+            for variant in {fused.variant(1), fused.variant(fused.context)}:
+                work += [partial(self.run, self.fused_step, shape, variant, False, False) for shape in few]
         work += [partial(self.run, self.draw, B, False, False) for B in sorted(chunks, reverse=True)]
         self.requests = None
         for numbers in (self.plan, self.reals, self.integers):

@@ -53,7 +53,7 @@ from torch import Tensor
 
 decode = book.gpt2_decode
 
-MAX_WIDTH = 4096
+MAX_WIDTH, MAX_CONTEXT = 4096, 65536
 MOST_PASSES = 6  # slots of the ring that the workers take at once
 MAX_SLOTS = 64  # of the ring
 LEAST_SHARE = 64 * 1024  # the fewest weights that justify a block
@@ -346,6 +346,7 @@ struct Scratch {
     alignas(16) float m[WARPS];    // attention's state for each warp's keys
     alignas(16) float l[WARPS];
     alignas(16) float O[WARPS][D];
+    int table[ceil_div(CONTEXT, PAGE_SIZE)];  // the sequence's pages: from L2, a lookup would delay the keys
 };
 
 struct Worker {
@@ -527,7 +528,6 @@ constexpr int KEYS_PER_WARP = KEY_PASSES * KEYS_PER_PASS;
 struct Cache {
     T* keys;
     i64 part;  // elements in either
-    const int* table;
 };
 
 // Sums each value over the lanes that differ in the bits from LOW up to HIGH. A step's shuffles run side by side.
@@ -557,10 +557,14 @@ __device__ void attend(Worker& worker, Cache cache, int position, float scale, M
     for (bool starts = true; first < max(position, 1); first += WARPS * KEYS_PER_WARP, starts = false) {
         int key = first + lane_id() / LANES;
         Span<T> k[KEY_PASSES], v[KEY_PASSES];
+        int slot = 0;
 #pragma unroll
         for (int pass = 0; pass < KEY_PASSES; pass++) {
             bool exists = key + pass * KEYS_PER_PASS < position;
-            i64 at = i64(slot_of(cache.table, min(key + pass * KEYS_PER_PASS, position))) * WIDTH;
+            if (pass * KEYS_PER_PASS % PAGE_SIZE == 0) {  // the other passes stay in the page of the one before
+                slot = slot_of(worker.scratch.table, min(key + pass * KEYS_PER_PASS, position));
+            }
+            i64 at = i64(slot) * WIDTH + pass * KEYS_PER_PASS % PAGE_SIZE * WIDTH;
             k[pass] = exists ? Span<T>::load(keys + at) : Span<T>{};
             v[pass] = exists ? Span<T>::load(values + at) : Span<T>{};
         }
@@ -676,10 +680,13 @@ step(const W* weights, const void* constants, const float* gains, const T* token
     u32 launches = grid.state->launches;
     int at = *position;
     bool has_head = blockIdx.x < WIDTH / D;
-    Cache cache = {pool, i64(s.slots) * WIDTH, table};
+    Cache cache = {pool, i64(s.slots) * WIDTH};
 
     if (uniform_warp_id() < WARPS) {
         Worker worker{ring, scratch, gains};
+        for (int page = threadIdx.x; has_head && page < ceil_div(CONTEXT, PAGE_SIZE); page += WORKERS) {
+            scratch.table[page] = table[page];  // the first link has a barrier, before attention reads this
+        }
         at = __shfl_sync(ALL_LANES, at, 0);
         grid.end_link();
 #pragma unroll 1
@@ -785,8 +792,8 @@ def why_not(weights: Weights) -> str | None:
         return "the megakernel does not read INT4"
     if max(config.width, config.hidden) > MAX_WIDTH:
         return f"the megakernel takes widths up to {MAX_WIDTH}"
-    if max(2 * config.context * config.width, config.vocabulary * card_of(device).sm_count) >= 2**31:
-        return "the context or the vocabulary is too large for the megakernel's 32-bit indices"
+    if config.context > MAX_CONTEXT or config.vocabulary * card_of(device).sm_count >= 2**31:
+        return "the context is too long for the megakernel's table, or the vocabulary for its 32-bit indices"
     if any(size * element_of(weights).itemsize % 16 for size in (config.width, config.hidden)):
         return "the megakernel needs rows of a multiple of 16 bytes"
     if fewest_blocks(config) > min(card_of(device).sm_count, config.hidden, config.vocabulary):
@@ -825,7 +832,8 @@ class Engine(decode.Engine):
         warps = decode.row_threads(max(config.width, config.hidden)) // 32
         slot_bytes = 32 * warps * decode.SPAN * W.itemsize + 16  # with its two barriers
         floats_per_warp = 2 * power_of_two_from(MOST_PASSES + 2) + 2 + config.head_size  # partial, m, l and O
-        scratch_bytes = 4 * (config.width + warps * floats_per_warp) + 32  # a `Scratch`, with its padding
+        pages = ceil_div(config.context, PAGE_SIZE)
+        scratch_bytes = 4 * (config.width + warps * floats_per_warp + pages) + 48  # a `Scratch`, with its padding
         room = (card_of(self.device).shared_limit - scratch_bytes) // slot_bytes
         slots = min(room, MAX_SLOTS) if far_ahead else MOST_PASSES
         self._shared = slots * slot_bytes + scratch_bytes

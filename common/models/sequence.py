@@ -48,7 +48,7 @@ class SequenceEngine:
     """
 
     longest_prefill_graph = 512  # tokens: for more, a large model's launches no longer matter
-    most_rows = 0  # that `forward` takes
+    most_rows = most_keys = 0  # in all sequences of a pass, for `forward` to be quicker than the decoder
 
     def __init__(self, decoder: Decoder, graphs: bool) -> None:
         weights, config, device = decoder.weights, decoder.config, decoder.weights.device
@@ -98,7 +98,7 @@ class SequenceEngine:
         return ()
 
     def forward(self, ids: Tensor, positions: Tensor, pages: Pages, logits: Tensor) -> None:
-        """A fused pass from the last tokens of up to `most_rows` sequences to their logits."""
+        """A fused pass from the last tokens of a few sequences to their logits."""
         raise NotImplementedError
 
     def launch_step(self) -> None:

@@ -275,9 +275,10 @@ def test_sizes_are_rounded_up_to_few_shapes():
 def test_warming_up_records_every_shape_that_a_step_can_have():
     fused = book.llama_decode.best_engine(weights_of(LLAMA))
     worker, recorded = recipe.Worker(fused.decoder, 70, 1, 100, fused), set()
-    worker.run = lambda work, *sizes: recorded.add(sizes[0])
+    worker.run = lambda work, *sizes: recorded.add(sizes[:2] if work == worker.fused_step else sizes[0])
     worker.record_graphs()
     assert all(recipe.Shape.of(b, n, 70) in recorded for b in range(1, 71) for n in range(b, 101))
+    assert all((recipe.Shape.of(b, b, 70), (False,)) in recorded for b in range(1, 5))
 
 
 # ---- On the kernels
@@ -525,10 +526,10 @@ def test_graphs_follow_new_requests_settings_and_streams(tmp_path):
         assert answers == [model.generate_ids(prompt, **settings) for prompt in prompts]
 
 
-def come_and_go(device, count, draft):
+def come_and_go(device, config, count, draft):
     """Requests arrive, share prefixes, are aborted and are preempted, and the batch is often down to one."""
-    weights, draw = weights_of(replace(TINY, layers=1, context=64), "fp32", device), random.Random(0)
-    sequence, start = book.gpt2_decode.best_engine(weights), list(range(PAGE))
+    weights, draw = weights_of(replace(config, layers=1, context=64), "fp32", device), random.Random(0)
+    sequence, start = getattr(book, config.family.step).best_engine(weights), list(range(PAGE))
     engine = book.speculative_decoding.engine_for(sequence) if draft else recipe.Engine(sequence)
     engine.make_pool(8, 6)
     engine.is_fixed, engine.ahead, engine.burst, answers, solos = True, 1, 3, [], set()
@@ -553,8 +554,9 @@ def come_and_go(device, count, draft):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("draft", [False, True])
-def test_each_of_many_requests_that_come_and_go_gets_its_text_alone(draft):
-    come_and_go("cuda", 300, draft)
+@pytest.mark.parametrize("config", [TINY, LLAMA], ids=lambda config: config.model_type)
+def test_each_of_many_requests_that_come_and_go_gets_its_text_alone(config, draft):
+    come_and_go("cuda", config, 300, draft)
 
 
 @pytest.mark.gpu

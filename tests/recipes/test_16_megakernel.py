@@ -11,8 +11,10 @@ from kernel_cookbook.bench import Unsupported, runner
 from kernel_cookbook.book import RECIPES
 from kernel_cookbook.kernel import planning
 from kernel_cookbook.models import Model, Sampling, pack
+from kernel_cookbook.models.answer import Answer, Request
 from kernel_cookbook.simulator import KernelFault
 from kernel_cookbook.studies import GPT2, gpt2_config, trials
+from kernel_cookbook.studies.reference import forward
 from kernel_cookbook.studies.subject import random_tensors
 from kernel_cookbook.system.cards import simulating
 from kernel_cookbook.system.compiler import nvrtc_version
@@ -50,6 +52,17 @@ def test_odd_sizes(hopper, config, precision):
 def test_more_keys_than_the_workers_take_at_once(hopper):
     model = weights_of(gpt2_config(128, 1, 1, 8, 5, 20), "fp32", hopper)
     check_steps(recipe.Engine, model, torch.randint(5, (20,)).tolist(), 19)
+
+
+def test_it_runs_on_the_pages_of_recipe_15(hopper):
+    """The pages are out of order, and the steps cross from one to the next."""
+    weights, prompt = packed(hopper, "fp32", layers=1), list(range(15))
+    engine = book.continuous_batching.Engine(recipe.Engine(weights))
+    worker = engine.make_pool(1, 4)
+    engine.scheduler.free_pages.move_to_end(3, last=False)
+    engine.run([answer := Answer(Request(prompt, 4))])
+    assert answer.ids == forward(weights, prompt + answer.ids[:-1])[-4:].argmax(1).tolist()
+    assert worker.history[[3, 0]].flatten()[:18].tolist() == prompt + answer.ids[:-1]
 
 
 def test_a_large_mean_a_huge_value_and_large_activations(hopper):
