@@ -984,9 +984,12 @@ LADDER = Ladder(
     counted=[Case(torch.float16, B=1, H=1, N=256, d=64)],
     timed=[Case(torch.float16, B=2, H=16, N=1024, d=d, causal=causal) for d, causal in ((64, False), (128, True))],
     full=[
-        Case(torch.bfloat16, B=B, H=H, N=N, d=d, causal=causal)
-        for B, H, N, d in ((4, 16, 4096, 128), (4, 32, 4096, 64), (32, 16, 512, 128))
-        for causal in (False, True)
+        *(
+            Case(torch.bfloat16, B=B, H=H, N=N, d=d, causal=causal)
+            for B, H, N, d in ((4, 16, 4096, 128), (4, 32, 4096, 64), (32, 16, 512, 128))
+            for causal in (False, True)
+        ),
+        Case(torch.bfloat16, B=2, H=16, N=2048, d=256, causal=True),
     ],
 )
 RECIPE = Recipe([LADDER], [against_length(LADDER)])

@@ -66,8 +66,9 @@ reference = portable.reference
 # ---- What all rungs share: tiles, and the two products ------------------------------------------------------
 #
 # A TensorMap holds all four sizes and strides, so any view with dense rows is read where it lies. TMA gives zeros
-# outside the tensor, which pads N and d to the tile. D and DV are the sizes of keys and values, rounded up to 64.
-# A tile lies in panels of 64 columns, swizzled as in recipe 10. wgmma's steps of 16 cross K and V differently:
+# outside the tensor, which pads N and d to the tile. D and DV are the sizes of keys and values, rounded up to 16.
+# A tile lies in panels of 64 columns, swizzled as in recipe 10, and the products skip the spare end of the last.
+# wgmma's steps of 16 cross K and V differently:
 #
 #      S = Q K^T sums over the columns of K              O += P V sums over the rows of V
 #
@@ -94,7 +95,7 @@ constexpr int PANEL = ROW_BYTES / sizeof(T);
 
 template <int ROWS, int WIDTH = D>
 struct alignas(1024) Tile {  // the swizzle repeats every 8 rows, counted from such a boundary
-    T panels[WIDTH / PANEL][ROWS * PANEL];
+    T panels[ceil_div(WIDTH, PANEL)][ROWS * PANEL];
 
     // The address that this lane gives ldmatrix or stmatrix for the 16 x 16 square at (row, column).
     __device__ T* square_at(int row, int column) {
@@ -283,28 +284,30 @@ struct Softmax {
     uses=[TILES],
 )
 
-ENDING = Snippet(
+ENDING: Snippet = Snippet(
     r"""
 // All that it takes to store the strip of O that starts at query i, once its last product is done.
 struct Ending {
     int b, h, i;
     float inverse[2];  // 1 / l, or 0 for a row that saw no key
 
-    __device__ Ending(const Softmax& softmax, int b, int h, int i) : b(b), h(h), i(i) {
+    __device__ static Ending of(const Softmax& softmax, int b, int h, int i) {
+        Ending ending = {b, h, i};
         for (int r = 0; r < 2; r++) {
             float l = warp_sum<4>(softmax.l[r]);
-            inverse[r] = l == 0.0f ? 0.0f : __fdividef(1.0f, l);
+            ending.inverse[r] = l == 0.0f ? 0.0f : __fdividef(1.0f, l);
         }
+        return ending;
     }
 
     // O / l goes to shared memory, and TMA stores it in the background, dropping what lies past N or d.
-    __device__ void store(const Outputs& O, Tile<STRIP>& staging, const TensorMap& out) const {
+    __device__ void store(const Outputs& O, Tile<STRIP, DV>& staging, const TensorMap& out) const {
         tma_store_wait<0>();
         __syncwarp();  // TMA has read what `staging` last held
 #pragma unroll
-        for (int column = 0; column < D; column += STEP) {
-            u32 blocks[4];
-            for (int block = 0; block < 4; block++) {
+        for (int column = 0; column < ceil_div(DV, PANEL) * PANEL; column += STEP) {
+            u32 blocks[4] = {};
+            for (int block = 0; block < 4 && column < DV; block++) {
                 int x = column / 2 + 2 * block;
                 blocks[block] = pack2<T>(O[x] * inverse[row_of(x)], O[x + 1] * inverse[row_of(x)]);
             }
@@ -313,7 +316,7 @@ struct Ending {
         fence_for_async_units();
         __syncwarp();  // `staging` is whole
         if (i >= 0 && elect_one()) {
-            for (int column = 0; column < D; column += PANEL) {
+            for (int column = 0; column < DV; column += PANEL) {
                 tma_store(out, staging.panels[column / PANEL], column, i, h, b);
             }
             tma_store_commit();
@@ -346,11 +349,21 @@ def why_not(a: Attention) -> str | None:
     return why_not_wgmma(a) if a.mask.is_plain and a.q_offsets is None else "takes dense, plain masks only"
 
 
+def width_for(d: int, multiple: int = 16) -> int:
+    """D or DV. Below one panel, the exponentials leave nothing to gain."""
+    return max(PANEL, multiple * ceil_div(d, multiple))
+
+
+def row_bytes(width: int) -> int:
+    """Of a tile, in all its panels."""
+    return 2 * PANEL * ceil_div(width, PANEL)
+
+
 def prepare(a: Attention) -> tuple[Tensor, list[TensorMap], dict[str, Any]]:
     """The output, the maps of q, k, v and the output, and the defines that every rung needs."""
     if reason := why_not(a):
         raise Unsupported(reason)
-    out, D = portable.empty_output(a), PANEL * ceil_div(a.q.shape[3], PANEL)
+    out, D = portable.empty_output(a), width_for(a.q.shape[3])
     maps = [TensorMap(x, (1, 1, rows, PANEL)) for x, rows in ((a.q, Br), (a.k, Bc), (a.v, Bc), (out, STRIP))]
     return out, maps, {"T": out.dtype, "D": D, "DV": D, "Bc": Bc}
 
@@ -359,7 +372,7 @@ def launch_papers_case(kernel: Kernel, a: Attention, producers: int, consumers: 
     """One block per `consumers` * Br queries. A block with a producer has two slots for K and V."""
     (out, maps, common), (B, H, N, _) = prepare(a), a.q.shape
     portable.papers_case(a)
-    shared = (2 * consumers * Br + 2 * (1 + producers) * Bc) * common["D"] * out.element_size() + BARRIER_BYTES
+    shared = (2 * consumers * Br + 2 * (1 + producers) * Bc) * row_bytes(common["D"]) + BARRIER_BYTES
     grid, threads = B * H * ceil_div(N, consumers * Br), (producers + consumers) * WARPGROUP_SIZE
     kernel(grid, threads, (*maps, H, N, a.mask.struct(a.scale)), shared, CONSUMERS=consumers, **common, **defines)
     return out
@@ -424,7 +437,7 @@ in_order(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap 
         wgmma_settle(O);
         __syncthreads();  // all warps are done with K and V
     }
-    Ending(softmax, b, h, strip.first).store(O, shared.staging[warp_id()], out);
+    Ending::of(softmax, b, h, strip.first).store(O, shared.staging[warp_id()], out);
     tma_store_wait<0>();
 }
 """,
@@ -650,7 +663,7 @@ specialised(const __grid_constant__ TensorMap q, const __grid_constant__ TensorM
         consumer.begin_values(keys <= Bc);
         consumer.finish_values();
         consumer.turns.end();
-        Ending(consumer.softmax, b, h, i + warp * STRIP).store(O, shared.staging[warp], out);
+        Ending::of(consumer.softmax, b, h, i + warp * STRIP).store(O, shared.staging[warp], out);
         tma_store_wait<0>();
     }
 }
@@ -801,7 +814,7 @@ __device__ void consume(Shared& shared, const TensorMap& out, float* lse, u32 jo
     for (u32 round = 1;; round++) {
         consumer.later_steps(0, consumer.rows.band.keys);
         bool first = consumer.rows.band.keys <= Bc;
-        Ending ending(consumer.softmax, job.b, job.h, job.i + warp * STRIP);
+        Ending ending = Ending::of(consumer.softmax, job.b, job.h, job.i + warp * STRIP);
         for (int r = 0; r < 2; r++) {
             if (int query = ending.i + lane_id() / 4 + 8 * r; lse && lane_id() % 4 == 0 && u32(query) < p.Nq) {
                 float m = consumer.softmax.m[r] * p.mask.scale;  // -inf if the row saw no key
@@ -865,6 +878,7 @@ persistent(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMa
 # ---- The recipe's function: rung 6, with a schedule that fits the shape -------------------------------------
 
 STEP_OVERHEAD = 1.25  # a step takes this long, plus 1 for each consumer: two take far less than twice one's time
+JOB_OVERHEAD = 1.5  # in the same unit
 SECTION_ROUNDS = 4  # the jobs that a block takes from one section
 SHORT_HEAD = 8  # jobs. Such a head is limited by memory, and does best with all its jobs side by side.
 MANY_ROUNDS = 8  # enough for the blocks' loads to even out unsorted
@@ -885,11 +899,13 @@ def schedule_for(heads: int, tiles: int, triangle: bool, sms: int) -> tuple[int,
 
 
 @lru_cache(maxsize=4096)
-def fitted(heads: int, Nq: int, triangle: bool, most: int, sms: int) -> tuple[int, tuple[int, int, int]]:
+def fitted(heads: int, Nq: int, steps: int, triangle: bool, most: int, sms: int) -> tuple[int, tuple[int, ...]]:
     """The number of consumers per block that should be the fastest, and its schedule."""
 
     def time(consumers: int) -> float:
-        return rounds_of(heads, ceil_div(Nq, consumers * Br), triangle, sms) * (STEP_OVERHEAD + consumers)
+        tiles = ceil_div(Nq, consumers * Br)
+        all_steps = rounds_of(heads, tiles, triangle, sms) * steps
+        return all_steps * (STEP_OVERHEAD + consumers) + ceil_div(heads * tiles, sms) * JOB_OVERHEAD
 
     consumers = min(range(1, most + 1), key=time)
     return consumers, schedule_for(heads, ceil_div(Nq, consumers * Br), triangle, sms)
@@ -899,13 +915,13 @@ def flash_3(a: Attention) -> Tensor:
     out, maps, defines = prepare(a)
     (B, Hq, Nq, _), (_, Hkv, Nk, _) = a.q.shape, a.k.shape
     most, sms = most_consumers(a), card_of(a.q.device).sm_count
-    consumers, schedule = fitted(B * Hq, Nq, a.mask.causal and Nk < 2 * Nq, most, sms)
+    consumers, schedule = fitted(B * Hq, Nq, ceil_div(Nk, Bc), a.mask.causal and Nk < 2 * Nq, most, sms)
     problem = (Hq, Hkv, Nq, Nk, consumers, a.mask.struct(a.scale))
     PERSISTENT(
         min(B * Hq * schedule[1], sms),
         (1 + consumers) * WARPGROUP_SIZE,
         (*maps, a.kv_start, a.kv_end, a.lse, problem, schedule),
-        shared=(3 * most * Br + 4 * Bc) * defines["D"] * out.element_size() + BARRIER_BYTES,
+        shared=(3 * most * Br + 4 * Bc) * row_bytes(defines["D"]) + BARRIER_BYTES,
         early=True,
         CONSUMERS=most,
         SLOTS=2,
@@ -948,7 +964,7 @@ LADDER = Ladder(
     timed=[
         Case(torch.bfloat16, B=2, H=16, N=2048, d=d, causal=causal) for d, causal in ((64, False), (128, True))
     ],
-    full=portable.LADDER.full,
+    full=[case for case in portable.LADDER.full if case.sizes["d"] <= MAX_D],
 )
 RECIPE = Recipe([LADDER], [against_length(LADDER, textbook=False)])
 

@@ -1021,6 +1021,7 @@ def sdpa_backward(backend: SDPBackend, g: Backward) -> Callable[[], tuple[Tensor
 
 
 TIMED = [Case(torch.float16, B=2, H=16, N=1024, d=d, causal=causal) for d, causal in ((64, False), (128, True))]
+WIDE = Case(torch.bfloat16, B=2, H=8, N=2048, d=256, causal=True)
 LARGE = Case(torch.bfloat16, B=4, H=16, N=4096, d=128, causal=True)
 
 LADDER = Ladder(
@@ -1043,7 +1044,7 @@ LADDER = Ladder(
     ],
     counted=[Case(torch.float16, B=1, H=1, N=256, d=64)],
     timed=TIMED,
-    full=[LARGE, Case(torch.bfloat16, B=4, H=32, N=2048, d=64)],
+    full=[LARGE, Case(torch.bfloat16, B=4, H=32, N=2048, d=64), WIDE],
 )
 BOTH_PASSES = Ladder(
     name="both-passes",

@@ -22,8 +22,9 @@ Paper     [1] Shah et al. 2024, FlashAttention-3, and the packing of heads in it
           [3] Dao, Haziza, Massa, Sizov 2023, Flash-Decoding            https://pytorch.org/blog/flash-decoding
 
           [2] makes its plan on the host. Here a kernel makes it, so that one CUDA graph serves any batch.
-Borrows   From recipe 11: the tiles, the softmax, the consumers and the order of jobs. From recipe 03: the check of
-          a block table. From recipes 01 and 03: the references, the inputs, and their best rungs as a yardstick.
+Borrows   From recipe 11: the tiles, the softmax, the consumers, the store and the order of jobs. From recipe 03:
+          the check of a block table. From recipes 01 and 03: the references, the inputs, and their best rungs as
+          a yardstick.
 Limits    It needs compute capability 9.0, 16-bit inputs, head sizes that are multiples of 8, a positive scale and
           a page size that is a multiple of 8. Recipes 01 and 03 take the rest. How a sequence is split depends on
           the rest of its batch, and so does the rounding of its output.
@@ -208,7 +209,7 @@ __device__ void load_keys(Tile<Bc, WIDTH>& tile, const TensorMap& map, Mbarrier&
 __device__ void load_queries(Tile<JOB_ROWS>& tile, const TensorMap& map, Mbarrier& done, const Job& job,
                              const Problem& p) {
     if (elect_one()) {
-        done.arrive_expecting(p.tokens * HEADS * D * sizeof(T));
+        done.arrive_expecting(p.tokens * HEADS * (sizeof(tile) / JOB_ROWS));
         for (int column = 0; column < D; column += PANEL) {
             tma_load(tile.panels[column / PANEL], map, done, column, job.h, job.query, batch_of(job.b));
         }
@@ -310,8 +311,8 @@ __device__ void trade(u32& left, u32& right, int distance) {
     right = second ? right : received;
 }
 
-// Stores this lane's row r of O times `factor`, or nothing if `to` is null. A TMA store would run on into the next
-// sequence, so the lanes store it themselves. Four lanes first trade their scattered pairs for whole chunks.
+// Stores this lane's row r of O times `factor`, or nothing if `to` is null. Four lanes first trade their scattered
+// pairs for whole chunks.
 __device__ void store_row(T* to, const Outputs& O, int r, float factor, int dv) {
 #pragma unroll
     for (int first = 0; first < DV; first += 4 * CHUNK) {
@@ -330,9 +331,22 @@ __device__ void store_row(T* to, const Outputs& O, int r, float factor, int dv) 
     }
 }
 
-// The end of a job, for one warp.
+struct Results {
+    const Sink* sinks;
+    T* out;
+    float *lse, *partial;
+    const TensorMap* map;      // of `out`, with a box of STRIP / HEADS tokens of HEADS heads
+    Tile<STRIP, DV>* staging;  // this warp's, if there is room for one (STAGED)
+};
+
+// The end of a job, for one warp. TMA stores a full strip in the background, as in recipe 11. From any other it
+// would run on into the next sequence, so the lanes store that themselves.
 __device__ void store(const Outputs& O, const Softmax& softmax, const Rows& rows, const Job& job,
-                      const Sink* sinks, T* out, float* lse, float* partial, const Problem& p) {
+                      const Results& results, const Problem& p) {
+    int b = batch_of(job.b);
+    bool split = SPLIT && uniform(job.splits) > 1;
+    bool by_tma = STAGED && !split && rows.first + STRIP <= uniform(job.tokens) * HEADS;
+    Ending ending = {b, job.query + rows.first / HEADS, job.h};  // in the order of the map
 #pragma unroll
     for (int r = 0; r < 2; r++) {
         int token = rows.row(r) / HEADS;
@@ -340,30 +354,36 @@ __device__ void store(const Outputs& O, const Softmax& softmax, const Rows& rows
         bool valid = token < job.tokens;
         float l = warp_sum<4>(softmax.l[r]);
 #if SPLIT
-        if (uniform(job.splits) > 1) {
-            float* to = partial + (i64(job.first_partial + token * job.splits) * p.Hq + h) * (DV + PARTIAL_PAD);
+        if (split) {
+            i64 place = job.first_partial + token * job.splits;
+            float2* pairs = reinterpret_cast<float2*>(results.partial + (place * p.Hq + h) * (DV + PARTIAL_PAD));
             if (valid) {
-                float2* pairs = reinterpret_cast<float2*>(to) + lane_id() % 4;
 #pragma unroll
                 for (int n = 0; n < DV / 8; n++) {
-                    pairs[4 * n] = make_float2(O[4 * n + 2 * r], O[4 * n + 2 * r + 1]);
+                    pairs[4 * n + lane_id() % 4] = make_float2(O[4 * n + 2 * r], O[4 * n + 2 * r + 1]);
                 }
-                pairs[DV / 2] = make_float2(softmax.m[r], l);
+                pairs[DV / 2 + lane_id() % 4] = make_float2(softmax.m[r], l);
             }
             continue;
         }
 #endif
-        Total total = Total::of(softmax.m[r] * p.mask.scale, l, sinks, h);
+        Total total = Total::of(softmax.m[r] * p.mask.scale, l, results.sinks, h);
+        ending.inverse[r] = total.factor;
         int query = job.query + token;
-        if (valid && lse && lane_id() % 4 == 0) {
-            lse[i64(batch_of(job.b) * p.Hq + h) * p.Nq + query] = total.lse;
+        if (valid && results.lse && lane_id() % 4 == 0) {
+            results.lse[i64(b * p.Hq + h) * p.Nq + query] = total.lse;
         }
-        T* to = out + batch_of(job.b) * p.out.batch + h * p.out.head + query * p.out.row;
-        store_row(valid ? to : nullptr, O, r, total.factor, p.dv);
+        if (!by_tma) {
+            T* to = results.out + b * p.out.batch + h * p.out.head + query * p.out.row;
+            store_row(valid ? to : nullptr, O, r, total.factor, p.dv);
+        }
+    }
+    if (by_tma) {
+        ending.store(O, *results.staging, *results.map);
     }
 }
 """,
-    uses=[hopper.SOFTMAX, hopper.SCHEDULE, JOBS],
+    uses=[hopper.ENDING, hopper.SCHEDULE, JOBS],
 )
 
 
@@ -432,7 +452,7 @@ in_order(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap 
         wgmma_settle(O);
         __syncthreads();  // all warps are done with K and V
     }
-    store(O, softmax, rows, job, sinks, out, lse, nullptr, p);
+    store(O, softmax, rows, job, {sinks, out, lse}, p);
 }
 """,
     uses=[LOADS, STRIPS],
@@ -482,10 +502,11 @@ __device__ int steps_of(const Sequence& s, const Problem& p) {
 extern "C" __global__ void __launch_bounds__(THREADS)
 plan(const Index* q_offsets, const Index* kv_start, const Index* kv_end, int* counts, int* sorted, int* tokens,
      int sequences, int heads, int blocks, int sms, int most_splits, Problem p) {
-    struct alignas(16) Needs {
-        int steps, jobs, partials, tokens;
-    };
-    __shared__ Needs needs[THREADS];
+    __shared__ __align__(16) int2 urgency_and_jobs[THREADS];
+    __shared__ u32 all_jobs, all_partials, all_tokens;
+    if (threadIdx.x == 0) {
+        all_jobs = all_partials = all_tokens = 0;
+    }
     wait_for_earlier_kernels();
     let_later_kernels_start();
 
@@ -496,7 +517,6 @@ plan(const Index* q_offsets, const Index* kv_start, const Index* kv_end, int* co
     }
     u32 share = min(ceil_div(block_sum(work), sms), i64(1) << 30);
 
-    Needs before_turn = {};
     for (int top = 0; top < sequences; top += THREADS) {
         int n = top + threadIdx.x;
         Sequence s = Sequence::of(min(n, sequences - 1), q_offsets, kv_start, kv_end, p);
@@ -505,40 +525,36 @@ plan(const Index* q_offsets, const Index* kv_start, const Index* kv_end, int* co
         bool thin = s.queries * i64(p.Hq / heads) * THIN <= JOB_ROWS;
         u32 piece = max(thin ? ceil_div(share, THIN) : share, LEAST_STEPS);
         s.splits = clamp(steps_of(s, p) / piece, 1, most_splits);
-        int split_tokens = s.splits > 1 ? s.queries : 0;
-        Needs mine = {steps_of(s, p) / s.splits, heads * s.tiles(p) * s.splits, split_tokens * s.splits,
-                      split_tokens};
-        needs[threadIdx.x] = mine;
-        __syncthreads();  // all needs are written
+        int urgency = min(steps_of(s, p) / s.splits, 1 << 20) * THREADS - threadIdx.x;  // no two are equal
+        int jobs = heads * s.tiles(p) * s.splits;
+        urgency_and_jobs[threadIdx.x] = make_int2(urgency, jobs);
+        __syncthreads();  // all of those are written, and the turn before is counted
 
         int place = top;
-        Needs before = before_turn;
+        s.end_job = all_jobs + jobs;
+#pragma unroll 16
         for (int other = 0; other < min(sequences - top, THREADS); other++) {
-            Needs its = needs[other];
-            auto add_to = [&](Needs& sum) {
-                sum.jobs += its.jobs;
-                sum.partials += its.partials;
-                sum.tokens += its.tokens;
-            };
-            add_to(before_turn);
-            if (its.steps > mine.steps || (its.steps == mine.steps && other < threadIdx.x)) {
-                add_to(before);
+            if (int2 its = urgency_and_jobs[other]; its.x > urgency) {
+                s.end_job += its.y;
                 place++;
             }
         }
-        __syncthreads();  // all needs are read
+        __syncthreads();  // all of them are read
         if (n < sequences) {
-            s.first_partial = before.partials;
-            s.end_job = before.jobs + mine.jobs;
-            reinterpret_cast<Sequence*>(sorted)[place] = s;
-            for (int i = 0; i < split_tokens; i++) {
-                SplitToken token = {s.b, s.first_query + i, s.splits, s.first_partial + i * s.splits};
-                reinterpret_cast<SplitToken*>(tokens)[before.tokens + i] = token;
+            atomicAdd(&all_jobs, jobs);
+            if (s.splits > 1) {  // where its partial sums lie may vary, since that changes no result
+                s.first_partial = atomicAdd(&all_partials, s.queries * s.splits);
+                SplitToken* to = reinterpret_cast<SplitToken*>(tokens) + atomicAdd(&all_tokens, s.queries);
+                for (int i = 0; i < s.queries; i++) {
+                    to[i] = {s.b, s.first_query + i, s.splits, s.first_partial + i * s.splits};
+                }
             }
+            reinterpret_cast<Sequence*>(sorted)[place] = s;
         }
     }
+    __syncthreads();  // the last turn is counted
     if (threadIdx.x == 0) {
-        *reinterpret_cast<Counts*>(counts) = {u32(before_turn.jobs), u32(blocks), u32(before_turn.tokens)};
+        *reinterpret_cast<Counts*>(counts) = {all_jobs, u32(blocks), all_tokens};
     }
 }
 """,
@@ -553,6 +569,9 @@ struct Shared {
     Tile<JOB_ROWS> Q[Q_SLOTS];
     Tile<Bc> K[SLOTS];
     Tile<Bc, DV> V[SLOTS];
+#if STAGED
+    Tile<STRIP, DV> staging[4 * CONSUMERS];
+#endif
     Job jobs[JOB_SLOTS];
     Ring<JOB_SLOTS> job_ring;
     Ring<Q_SLOTS> Q_ring;
@@ -560,7 +579,7 @@ struct Shared {
     Mbarrier landed;       // a tile of V with garbage is here, but not yet wiped
     Mbarrier nearly_done;  // the last tiles of a job are about to be ordered
 
-    // A warp calls work(job, round) for each job that the first warp announces.
+    // A producer calls work(job, round) for each job that the first warp announces.
     template <class Work>
     __device__ __forceinline__ void follow(Work work) {
         for (u32 round = 0;; round++) {
@@ -569,9 +588,13 @@ struct Shared {
                 return;
             }
             work(jobs[round % JOB_SLOTS], round);
-            __syncwarp();  // every lane is done with the job
-            job_ring.release(round);
+            leave(round);
         }
+    }
+    __device__ void leave(u32 round) {
+        __syncwarp();  // every lane is done with the job
+        job_ring.release(round);
+        __syncwarp();  // the lanes go on together, so the compiler keeps wgmma's descriptors in uniform registers
     }
 };
 
@@ -687,20 +710,44 @@ struct ReleasingRows : Rows {
     }
 };
 
-__device__ void consume(Shared& shared, const Sink* sinks, T* out, float* lse, float* partial, const Problem& p) {
+__device__ void consume(Shared& shared, Results results, const Problem& p) {
     Scores S;
     Weights P;
     Outputs O = {};
     int warp = uniform_warp_id() - 4;
+#if STAGED
+    results.staging = &shared.staging[warp];
+#endif
     Turns all = {warp / 4, CONSUMERS};
     Consumer<Shared, ReleasingRows, JOB_ROWS> consumer{shared, p.mask.scale * LOG2_E, all, S, P, O};
-    all.begin();
-    shared.follow([&](const Job& job, u32 round) {
+    int begin, end;  // of the job's keys
+    auto busy_in = [&](u32 round) {  // the number of consumers that have rows in a job
+        shared.job_ring.await(round);
+        return ceil_div(uniform(shared.jobs[round % JOB_SLOTS].tokens) * HEADS, Br);
+    };
+    auto begin_job = [&](u32 round) {
+        const Job& job = shared.jobs[round % JOB_SLOTS];
         int tokens = uniform(job.tokens);
-        int begin = uniform(job.begin);
-        int end = uniform(job.end);
-        int busy = ceil_div(tokens * HEADS, Br);  // consumers
+        begin = uniform(job.begin);
+        end = uniform(job.end);
+        Band band = {uniform(job.band.keys), uniform(job.band.reach), p.mask.window};
+        consumer.rows = {{p.mask, band, warp * STRIP}, &shared.Q_ring, round, end};
+        consumer.softmax = consumer.rows.new_softmax(tokens);
+        consumer.turns.consumers = ceil_div(tokens * HEADS, Br);  // between jobs, the turn is consumer 0's
+        u32 offset = round % Q_SLOTS * sizeof(Tile<JOB_ROWS>) + all.id * Br * ROW_BYTES;
+        consumer.Q_i = wgmma_advance(wgmma_descriptor(shared.Q), offset);
         shared.Q_ring.await(round);
+    };
+    auto end_job = [&](u32 round, const Softmax& softmax) {
+        if (const Job& job = shared.jobs[round % JOB_SLOTS]; warp * STRIP < uniform(job.tokens) * HEADS) {
+            store(O, softmax, consumer.rows, job, results, p);
+        }
+        shared.leave(round);
+    };
+
+    all.begin();
+    for (u32 round = 0; int busy = busy_in(round); round++) {
+        begin_job(round);
         if (all.id >= busy) {  // this one has no rows, and only passes the slots on
             shared.Q_ring.release(round);
             for (int j = begin; j < end; j += Bc, consumer.n++) {
@@ -709,31 +756,35 @@ __device__ void consume(Shared& shared, const Sink* sinks, T* out, float* lse, f
                 shared.V_ring.await(consumer.n);
                 shared.V_ring.release(consumer.n);
             }
-            return;
+            shared.leave(round);
+            continue;
         }
-        Band band = {uniform(job.band.keys), uniform(job.band.reach), p.mask.window};
-        consumer.rows = {{p.mask, band, warp * STRIP}, &shared.Q_ring, round, end};
-        consumer.softmax = consumer.rows.new_softmax(tokens);
-        consumer.turns.consumers = busy;  // between jobs it is always the turn of consumer 0
-        u32 offset = round % Q_SLOTS * sizeof(Tile<JOB_ROWS>) + all.id * Br * ROW_BYTES;
-        consumer.Q_i = wgmma_advance(wgmma_descriptor(shared.Q), offset);
-
         consumer.first_step(begin);
-        consumer.later_steps(begin, end);
+        for (;; round++) {  // as in recipe 11, while the next job has a slot for its Q, and rows for this consumer
+            consumer.later_steps(begin, end);
+            if (Q_SLOTS == 1 || all.id >= busy_in(round + 1)) {
+                break;
+            }
+            Softmax finished = consumer.softmax;
+            bool first = end - begin == Bc;
+            begin_job(round + 1);
+            consumer.step(begin, first);  // the new job's first scores, and the old job's last values
+            consumer.advance();
+            end_job(round, finished);
+        }
         consumer.begin_values(end - begin == Bc);
         consumer.finish_values();
-        if (warp * STRIP < tokens * HEADS) {
-            store(O, consumer.softmax, consumer.rows, job, sinks, out, lse, partial, p);
-        }
-    });
+        end_job(round, consumer.softmax);
+    }
     all.end();
+    tma_store_wait<0>();
 }
 
 extern "C" __global__ void __launch_bounds__((1 + CONSUMERS) * WARPGROUP_SIZE, 1)
 ragged(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
-       const __grid_constant__ TensorMap v, const Page* table, const Index* kv_start, const Index* kv_end,
-       const Sink* sinks, T* out, float* lse, float* partial, int* counts, const int* sorted, Schedule schedule,
-       int splits, Problem p) {
+       const __grid_constant__ TensorMap v, const __grid_constant__ TensorMap out_map, const Page* table,
+       const Index* kv_start, const Index* kv_end, const Sink* sinks, T* out, float* lse, float* partial,
+       int* counts, const int* sorted, Schedule schedule, int splits, Problem p) {
     extern __shared__ __align__(1024) u8 bytes[];
     Shared& shared = *reinterpret_cast<Shared*>(bytes);
     if (threadIdx.x == 0) {
@@ -771,7 +822,7 @@ ragged(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
         }
     } else {
         grow_registers<CONSUMER_REGISTERS>();
-        consume(shared, sinks, out, lse, partial, p);
+        consume(shared, {sinks, out, lse, partial, &out_map}, p);
     }
 }
 """,
@@ -843,6 +894,8 @@ extern "C" __global__ void merge(const float* partial, const int* counts, const 
 # ---- The recipe's function: the launches, and the choice of a cut -------------------------------------------
 
 MOST_SUMS = 190  # the registers that a consumer's thread has for S, P and O
+LEAST_KEYS = 80  # of a tile, for which a second slot for Q is still worth its memory
+SHORT = 256  # keys of the average packed sequence. Up to here, half tiles gain more on the mask than they cost.
 LEAST_BOX = 8  # rows. Smaller boxes would need more TMA instructions than a step has time for.
 PARTIAL_PAD = 8  # a split leaves a row of O, then m and l, padded to a whole sector
 LEAST_STEPS = 4  # of a split under a plan
@@ -871,21 +924,29 @@ def capacity_of(a: Attention) -> int:
 
 
 @lru_cache(maxsize=256)
-def tiles_for(d: int, dv: int, rows: int, shared_limit: int) -> dict[str, Any]:
-    """The most keys per tile that fit the registers and two slots. Any memory that is left buys more slots."""
-    D, DV = PANEL * ceil_div(d, PANEL), PANEL * ceil_div(dv, PANEL)
-    room = (shared_limit - hopper.BARRIER_BYTES) // 2 - rows * D  # in elements, beside one slot for Q
-    Bc = max(n for n in range(16, 129, 16) if DV // 2 + 3 * n // 4 <= MOST_SUMS and 2 * n * (D + DV) <= room)
-    Q_slots = 2 if room - 2 * Bc * (D + DV) >= rows * D else 1
-    slots = min((room - (Q_slots - 1) * rows * D) // (Bc * (D + DV)), 4)
-    return {"D": D, "DV": DV, "Bc": Bc, "JOB_ROWS": rows, "Q_SLOTS": Q_slots, "SLOTS": slots}
+def tiles_for(d: int, dv: int, rows: int, most_keys: int, shared_limit: int) -> dict[str, Any]:
+    """The most keys per tile that fit the registers and two slots. Q gets a second slot unless that would make
+    the tiles too small, and any memory that is left buys more slots for keys."""
+    D, DV = hopper.width_for(d), hopper.width_for(dv, 32)
+    queries, key = rows * hopper.row_bytes(D), hopper.row_bytes(D) + hopper.row_bytes(DV)  # in bytes
+    Q_slots = 2 if 2 * queries + 2 * LEAST_KEYS * key + hopper.BARRIER_BYTES <= shared_limit else 1
+    keys = (shared_limit - hopper.BARRIER_BYTES - Q_slots * queries) // key  # in all slots together
+    Bc = max(n for n in range(16, most_keys + 1, 16) if DV // 2 + 3 * n // 4 <= MOST_SUMS and 2 * n <= keys)
+    return {"D": D, "DV": DV, "Bc": Bc, "JOB_ROWS": rows, "Q_SLOTS": Q_slots, "SLOTS": min(keys // Bc, 4)}
+
+
+def shared_bytes(D: int, DV: int, Bc: int, rows: int, Q_slots: int, slots: int) -> int:
+    tiles = (Q_slots * rows + slots * Bc) * hopper.row_bytes(D) + slots * Bc * hopper.row_bytes(DV)
+    return tiles + hopper.BARRIER_BYTES
 
 
 def tiles_of(a: Attention, rows: int | None = None) -> dict[str, Any]:
     if reason := why_not(a):
         raise Unsupported(reason)
     rows = rows or hopper.most_consumers(a) * Br
-    return tiles_for(a.q.shape[3], a.v.shape[3], rows, card_of(a.q.device).shared_limit)
+    short = a.q_offsets is not None and a.block_table is None and capacity_of(a) <= SHORT * a.sequences
+    most_keys = hopper.Bc // 2 if short else hopper.Bc
+    return tiles_for(a.q.shape[3], a.v.shape[3], rows, most_keys, card_of(a.q.device).shared_limit)
 
 
 class Prepared(NamedTuple):
@@ -918,9 +979,9 @@ def prepare(a: Attention, cut: Cut, tiles: dict[str, Any]) -> Prepared:
 def in_order(a: Attention) -> Tensor:
     tiles, (B, Hq, Nq, _) = tiles_of(a, Br), a.q.shape
     out, maps, problem, _, defines = prepare(a, Cut(heads=1, tokens=Br), tiles)
-    shared = 2 * (Br * tiles["D"] + tiles["Bc"] * (tiles["D"] + tiles["DV"])) + hopper.BARRIER_BYTES
+    shared = shared_bytes(tiles["D"], tiles["DV"], tiles["Bc"], Br, 1, 1)
     arguments = (*maps, a.block_table, a.kv_start, a.kv_end, a.mask.sinks, out, a.lse, problem)
-    IN_ORDER(B * Hq * ceil_div(Nq, Br), hopper.WARPGROUP_SIZE, arguments, shared, **defines)
+    IN_ORDER(B * Hq * ceil_div(Nq, Br), hopper.WARPGROUP_SIZE, arguments, shared, STAGED=False, **defines)
     return out
 
 
@@ -943,13 +1004,17 @@ def attend(a: Attention, cut: Cut) -> Tensor:
     if cut.splits > 1:
         partial_sums = empty((partials, Hq, DV + PARTIAL_PAD), torch.float32, device)
 
-    sources = (*maps, a.block_table, a.kv_start, a.kv_end, a.mask.sinks)
+    shared, staging = shared_bytes(D, DV, Bc, rows, Q_slots, slots), rows * hopper.row_bytes(DV)
+    staged = hopper.STRIP % cut.heads == 0 and shared + staging <= card_of(device).shared_limit
+    out_map = TensorMap(out.transpose(1, 2), (1, ceil_div(hopper.STRIP, cut.heads), cut.heads, PANEL))
+    sources = (*maps, out_map, a.block_table, a.kv_start, a.kv_end, a.mask.sinks)
     RAGGED(
         blocks,
         (1 + rows // Br) * hopper.WARPGROUP_SIZE,
         (*sources, out, a.lse, partial_sums, counts, ordered, schedule, cut.splits, problem),
-        shared=2 * (Q_slots * rows * D + slots * Bc * (D + DV)) + hopper.BARRIER_BYTES,
+        shared=shared + staged * staging,
         early=True,
+        STAGED=staged,
         CONSUMERS=rows // Br,
         PLANNED=cut.planned,
         PARTIAL_PAD=PARTIAL_PAD,

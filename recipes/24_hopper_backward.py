@@ -27,6 +27,7 @@ Paper     [1] Shah, Bikshandi, Zhang, Thakkar, Ramani, Dao 2024, FlashAttention-
 
           In [1], one more warp has TMA add dQ to global memory. After rung 3, plain atomics are just as fast.
 Borrows   From recipe 17: the reference, the masks, the kernel that computes L and Delta, and the benchmark.
+          From recipe 11: the widths of the tiles.
 Limits    It needs compute capability 9.0, head sizes that are multiples of 8, and rows on 16-byte boundaries.
           Heads wider than 128 take two launches, and six products instead of five. The last bit of dQ may vary
           from run to run, as in recipe 17, unless torch.use_deterministic_algorithms(True) is set.
@@ -55,7 +56,7 @@ Bc = 128  # keys of a block
 WARPGROUP_SIZE = 128
 BARRIER_BYTES = 256
 
-portable = book.attention_backward
+portable, forward = book.attention_backward, book.hopper_attention
 Backward = Any  # recipe 17's tuple of arguments
 Gradients = tuple[Tensor, ...]
 
@@ -64,7 +65,7 @@ Gradients = tuple[Tensor, ...]
 reference = portable.reference
 
 # ---- What all rungs share: tiles, and the five products -----------------------------------------------------
-# Tiles lie in swizzled panels of 64 columns, as in recipe 11. D and DV are the head sizes, rounded up to 64. As in
+# Tiles lie in swizzled panels of 64 columns, as in recipe 11. D and DV are the head sizes, rounded up to 32. As in
 # recipe 17, the scores are transposed, so that P^T and dS^T are in registers as the left operands of dV and dK.
 # Only dQ sums over the keys of both consumers. Its left operand comes from shared memory:
 #
@@ -87,7 +88,7 @@ constexpr int PANEL = ROW_BYTES / sizeof(T);
 
 template <int ROWS, int WIDTH>
 struct alignas(1024) Tile {
-    T panels[WIDTH / PANEL][ROWS * PANEL];
+    T panels[ceil_div(WIDTH, PANEL)][ROWS * PANEL];
 
     __device__ T* chunk_at(int panel, int row, int chunk) {
         return panels[panel] + row * PANEL + (chunk ^ row % 8) * CHUNK;
@@ -239,22 +240,23 @@ using Piece = float4[PIECE / 8][WARP_SIZE];
 
 // One consumer's half of dQ_i.
 struct HalfOfDq {
-    static constexpr int COLUMNS = Br * D / (2 * M);
+    static constexpr int PANELS = ceil_div(D, PANEL);
+    static constexpr int COLUMNS = Br * PANELS * PANEL / (2 * M);
     static constexpr int PIECES = COLUMNS / PIECE;
     float values[COLUMNS / 2];
 
     __device__ static int first_query(int consumer) {
         return Br > M ? consumer * M : 0;
     }
-    // An operand that spans panels must start on one. So at D = 192, each takes a panel, and half of the last.
+    // An operand that spans panels must start on one. So of three panels, each takes one and half the last.
     __device__ static int first_column(int consumer, int piece) {
-        if (D == 192) {
+        if (PANELS == 3) {
             return piece < 2 ? consumer * PANEL + piece * PIECE : 2 * PANEL + consumer * PIECE;
         }
         return (Br > M ? 0 : consumer * COLUMNS) + piece * PIECE;
     }
     __device__ void start(const Tile<Br, Bc>& dS, const Tile<Bc, D>& K, int consumer) {
-#if D == 192
+#if D == 160 || D == 192
         start_dQ(reinterpret_cast<float(&)[32]>(values[0]), dS, 0, K, first_column(consumer, 0));
         start_dQ(reinterpret_cast<float(&)[16]>(values[32]), dS, 0, K, first_column(consumer, 2));
 #else
@@ -275,7 +277,8 @@ struct HalfOfDq {
     __device__ void add_to(float* sums, int warp) const {
 #pragma unroll
         for (int piece = 0; piece < PIECES; piece++) {
-            for (int n = 0; n < PIECE / 8; n++) {
+            bool spare = D % PANEL && piece == PIECES - 1 && warp >= 4;  // it lies past column D
+            for (int n = 0; n < PIECE / 8 && !spare; n++) {
                 atomicAdd(&place(sums, warp, piece)[n][lane_id()], block(piece, n));
             }
         }
@@ -291,7 +294,7 @@ __device__ void store_strip(T* to, i64 stride, int rows, int columns, const floa
     for (int first = 0; first < 2 * HALF; first += PANEL) {
         __syncwarp();  // all lanes have read what `staging` last held
 #pragma unroll
-        for (int column = 0; column < PANEL; column += STEP) {
+        for (int column = 0; column < PANEL && first + column < 2 * HALF; column += STEP) {
             u32 blocks[4];
             for (int block = 0; block < 4; block++) {
                 int x = (first + column) / 2 + 2 * block;
@@ -362,9 +365,9 @@ def sizes_of(g: Backward) -> tuple[int, int, int]:
     """D, DV and Br."""
     if reason := why_not(g):
         raise Unsupported(reason)
-    DV = PANEL * ceil_div(g.a.v.shape[3], PANEL)
-    D = max(PANEL * ceil_div(g.a.q.shape[3], PANEL), DV)
-    return D, DV, 128 if D == 64 else 64
+    DV = forward.width_for(g.a.v.shape[3], 32)
+    D = max(forward.width_for(g.a.q.shape[3], 32), DV)
+    return D, D if DV > 128 else DV, 128 if D == 64 else 64  # Q and dO need one width to trade slots
 
 
 def maps_of(g: Backward, Br: int) -> list[TensorMap]:
@@ -458,7 +461,7 @@ def in_order(g: Backward) -> Gradients:
         raise Unsupported("needs d <= 128")
     s = portable.start(g, D, Br, tensor_cores=True)
     arguments = (*s.arguments[3:], *maps_of(g, Br), s.dq_sums, *s.gradients[1:])
-    shared = 4 * (Bc + Br) * D + 2 * Br * Bc + BARRIER_BYTES
+    shared = 2 * (Bc + Br) * forward.row_bytes(D) + 2 * Br * Bc + BARRIER_BYTES
     IN_ORDER(heads * ceil_div(N, Bc), 2 * WARPGROUP_SIZE, arguments, shared, WITH_DV=True, **s.defines)
     return finish(s)
 
@@ -572,7 +575,7 @@ extern "C" __global__ void add_parts(const float* dk_parts, const float* dv_part
 # Rung 3 (DELAYED). dQ needs the dS of both consumers, which holds them in step, so they leave the tensor cores
 # idle at the same times. Compute the dQ of the step BEFORE instead. Its dS has long been whole, and the consumers
 # may now drift apart. That dQ can also go ahead of dV and dK (DQ_FIRST), so that its atomics are issued while
-# those two run. Making the consumers take strict turns, as recipe 11 does, gains nothing here.
+# those two run, and so is the pooling of the new dS (POOL_LAST). Strict turns, as in recipe 11, gain nothing here.
 #
 #      tensor cores   | S, dP of 0 | dQ, dV, dK of 1 | dQ, dV, dK of 0 | S, dP of 1 | S, dP of 0 |
 #      consumer 0            | P, dS        |              | atomics |
@@ -581,7 +584,9 @@ extern "C" __global__ void add_parts(const float* dk_parts, const float* dv_part
 # Rung 4 is the same kernel, with the `Schedule` above put to use: parts, sorted heads, and a first wave that goes
 # downwards. It matters under a causal mask, and when there are few KV heads.
 #
-# As in recipe 17, heads wider than 128 take one launch WITH_DV, and another WITH_DK that includes dQ.
+# As in recipe 17, heads wider than 128 take one launch WITH_DV, and another WITH_DK that includes dQ. The
+# widest leave the second only one slot for Q and one for dO. Q is needed first and freed last, so the two are
+# TRADING slots: the next Q replaces this dO, which is freed early, and the next dO replaces this Q.
 
 FEEDS = Snippet(
     r"""
@@ -611,8 +616,9 @@ struct Ring {
     }
 };
 
+constexpr int SLOTS = TRADING ? 1 : 2;
+
 // One producer warp brings K, and then the tiles of Q with their L. The other brings V, and then dO with Delta.
-template <int SLOTS>
 struct alignas(16) Feed : Ring<SLOTS> {
     float terms[SLOTS][Br];
     Mbarrier keys_full;
@@ -637,7 +643,7 @@ struct alignas(16) Feed : Ring<SLOTS> {
             landed.wait(wiped++ % 2);
 #pragma unroll 1
             for (int row = lane_id() / 8; row < ROWS; row += 4) {
-                for (int panel = 0; panel < WIDTH / PANEL && !valid.holds(top + row); panel++) {
+                for (int panel = 0; panel * PANEL < WIDTH && !valid.holds(top + row); panel++) {
                     Vec<T>{}.store(tile.chunk_at(panel, row, lane_id() % 8));
                 }
             }
@@ -650,9 +656,10 @@ struct alignas(16) Feed : Ring<SLOTS> {
         __syncwarp();  // no lane falls a lap behind the one that gives the orders
     }
 
+    // Step n goes to the tile Q[(n + first) % 2].
     template <int WIDTH>
-    __device__ void produce(Tile<Bc, WIDTH>* K, const TensorMap& k, Tile<Br, WIDTH>* Q, const TensorMap& q,
-                            const float* L, Job job, const Problem& p) {
+    __device__ void produce(Tile<Bc, WIDTH>* K, const TensorMap& k, Tile<Br, WIDTH>* Q, int first,
+                            const TensorMap& q, const float* L, Job job, const Problem& p) {
         const Sequence& s = job.s;
         int wiped = 0;
         if (K && job.steps > 0) {
@@ -664,7 +671,7 @@ struct alignas(16) Feed : Ring<SLOTS> {
         Range valid = {s.query_row + seeing.first, s.query_row + seeing.end};
 #pragma unroll 1
         for (u32 n = 0; n < job.steps; n++, job.advance()) {
-            Mbarrier& full = this->claim(n);
+            Mbarrier& full = claim(n);
             if (elect_one()) {
                 full.arrive_expecting(sizeof(terms[0]));
                 asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -672,22 +679,27 @@ struct alignas(16) Feed : Ring<SLOTS> {
                              ::"r"(shared_address(terms[n % SLOTS])), "l"(L + s.term_at(p, job.head, job.i)),
                                "n"(4 * Br), "r"(shared_address(&full)) : "memory");
             }
-            fetch(Q[n % SLOTS], full, q, s.b, job.head, s.query_row + job.i, p.Nq, valid, wiped);
+            fetch(Q[(n + first) % 2], full, q, s.b, job.head, s.query_row + job.i, p.Nq, valid, wiped);
         }
     }
 };
 
 struct Shared {
     Tile<Bc, D> K;
-    Tile<Br, D> Q[Q_SLOTS];
-    Tile<Br, DV> dO[DO_SLOTS];
+#if TRADING
+    union {
+        Tile<Br, D> Q[2], dO[2];
+    };
+#else
+    Tile<Br, D> Q[2];
+    Tile<Br, DV> dO[2];
+#endif
 #if WITH_DK
     Tile<Bc, DV> V;
-    Tile<Br, Bc> dS[DS_SLOTS];
+    Tile<Br, Bc> dS[2];
 #endif
-    Feed<Q_SLOTS> Q_feed;
-    Feed<DO_SLOTS> dO_feed;
-    Ring<DS_SLOTS> dS_ring;
+    Feed Q_feed, dO_feed;
+    Ring<2> dS_ring;
 };
 """,
     uses=[JOB],
@@ -703,28 +715,19 @@ struct Consumer {
     // The first half of step n: from Q_i and dO_i to P and dS.
     __device__ __forceinline__ void weigh(Weights& P, Weights& dS, u32 n, const Job& job) const {
         Scores S, dP;
-#if WITH_DK && Q_SLOTS == 1
-        shared.dO_feed.await(n);  // Q's only slot was freed last, so give its copy more time
-        start_scores(dP, shared.V, warp / 4, shared.dO[n % DO_SLOTS]);
         shared.Q_feed.await(n);
-        start_scores(S, shared.K, warp / 4, shared.Q[n % Q_SLOTS]);
-        wgmma_wait<0>();
-#else
-        shared.Q_feed.await(n);
-        start_scores(S, shared.K, warp / 4, shared.Q[n % Q_SLOTS]);
+        start_scores(S, shared.K, warp / 4, shared.Q[n % 2]);
         shared.dO_feed.await(n);
 #if WITH_DK
-        start_scores(dP, shared.V, warp / 4, shared.dO[n % DO_SLOTS]);
+        start_scores(dP, shared.V, warp / 4, shared.dO[(n + 1) % 2]);
 #endif
         wgmma_wait<WITH_DK>();  // for S alone
-#endif
-        find_P(P, S, shared.Q_feed.terms[n % Q_SLOTS], p.mask, job.s, job.i, job.j + warp * STRIP);
+        find_P(P, S, shared.Q_feed.terms[n % SLOTS], p.mask, job.s, job.i, job.j + warp * STRIP);
 #if WITH_DK
-        shared.dS_ring.claim(n + DELAYED);
         wgmma_wait<0>();
-        find_dS(dS, P, S, dP, shared.dO_feed.terms[n % DO_SLOTS]);
+        find_dS(dS, P, S, dP, shared.dO_feed.terms[n % SLOTS]);
 #if !WITH_DV
-        shared.dO_feed.release(n);
+        (TRADING ? shared.Q_feed : shared.dO_feed).release(n);  // the tile of dO
 #endif
 #else
         shared.Q_feed.release(n);
@@ -733,10 +736,10 @@ struct Consumer {
 
     __device__ void start_sums(float (&dK)[D / 2], float (&dV)[DV / 2], Weights& P, Weights& dS, u32 n) const {
 #if WITH_DV
-        start_sum<DV>(dV, P, shared.dO[n % DO_SLOTS]);
+        start_sum<DV>(dV, P, shared.dO[(n + 1) % 2]);
 #endif
 #if WITH_DK
-        start_sum<D>(dK, dS, shared.Q[n % Q_SLOTS]);
+        start_sum<D>(dK, dS, shared.Q[n % 2]);
 #endif
         wgmma_commit();
     }
@@ -744,7 +747,7 @@ struct Consumer {
     __device__ void finish_sums(float (&dK)[D / 2], float (&dV)[DV / 2], u32 n) const {
 #if WITH_DK
         wgmma_settle(dK);
-        shared.Q_feed.release(n);
+        (TRADING ? shared.dO_feed : shared.Q_feed).release(n);  // the tile of Q
 #endif
 #if WITH_DV
         wgmma_settle(dV);
@@ -753,19 +756,19 @@ struct Consumer {
     }
 
 #if WITH_DK
-    // `weigh` has claimed the slot, unless it is new.
     __device__ void pool(const Weights& dS, u32 n) const {
-        store_dS(shared.dS[n % DS_SLOTS], dS, warp);
+        Mbarrier& full = shared.dS_ring.claim(n);
+        store_dS(shared.dS[n % 2], dS, warp);
         __syncwarp();  // this warp's dS is written
         if (lane_id() == 0) {
-            shared.dS_ring.full[n % DS_SLOTS].arrive();
+            full.arrive();
         }
     }
 
     // Starts dQ for the dS that was pooled n-th.
     __device__ void start_queries(HalfOfDq& dQ, u32 n) const {
         shared.dS_ring.await(n);
-        dQ.start(shared.dS[n % DS_SLOTS], shared.K, warp / 4);
+        dQ.start(shared.dS[n % 2], shared.K, warp / 4);
     }
     // Once it is done.
     __device__ void finish_queries(HalfOfDq& dQ, float* sums, u32 n) const {
@@ -786,13 +789,18 @@ struct Consumer {
             weigh(P, dS, n, job);
 #if WITH_DK
             HalfOfDq dQ;
+#if !POOL_LAST
             pool(dS, n + DELAYED);
+#endif
 #if !DELAYED
             float* sums = sums_of_step();
 #endif
 #if DQ_FIRST
             start_queries(dQ, n);
             start_sums(dK, dV, P, dS, n);
+#if POOL_LAST
+            pool(dS, n + 1);
+#endif
             wgmma_wait<1>();
             finish_queries(dQ, sums, n);
             wgmma_wait<0>();
@@ -847,12 +855,12 @@ specialised(const Index* q_offsets, const Index* kv_start, const Index* kv_end, 
         Job job(p, schedule, q_offsets, kv_start, kv_end);
         shrink_registers<24>();
         if (int warp = uniform_warp_id(); warp == 0) {
-            shared.Q_feed.produce(&shared.K, k, shared.Q, q, L, job, p);
+            shared.Q_feed.produce(&shared.K, k, shared.Q, 0, q, L, job, p);
         } else if (warp == 1) {
 #if WITH_DK
-            shared.dO_feed.produce(&shared.V, v, shared.dO, d_out, Delta, job, p);
+            shared.dO_feed.produce(&shared.V, v, shared.dO, 1, d_out, Delta, job, p);
 #else
-            shared.dO_feed.produce<DV>(nullptr, v, shared.dO, d_out, Delta, job, p);
+            shared.dO_feed.produce<DV>(nullptr, v, shared.dO, 1, d_out, Delta, job, p);
 #endif
         }
     } else {
@@ -894,16 +902,13 @@ MOST_PARTS = 16
 SORTED_WAVES = 2  # of blocks
 
 
-def ring_sizes(D: int, DV: int, Br: int, with_dk: bool, limit: int) -> dict[str, Any]:
-    """Starts from one slot of each kind, and adds a second of those that fit, the most useful first."""
-    sizes = {"DS_SLOTS": 2 * Br * Bc * with_dk, "Q_SLOTS": Br * (2 * D + 4), "DO_SLOTS": Br * (2 * DV + 4)}
-    shared = 2 * Bc * (D + DV * with_dk) + sum(sizes.values()) + BARRIER_BYTES
-    slots = dict.fromkeys(sizes, 1)
-    for kind, size in sizes.items():
-        if shared + size <= limit:
-            slots[kind] += 1
-            shared += size
-    return {**slots, "shared": shared}
+def layout_for(D: int, DV: int, Br: int, with_dk: bool, limit: int) -> dict[str, Any]:
+    """Q and dO have two slots each if those fit. If not, they trade two between them."""
+    key, value = forward.row_bytes(D), forward.row_bytes(DV)
+    resident = Bc * (key + with_dk * (value + 2 * 2 * Br)) + BARRIER_BYTES  # K, V and two slots of dS
+    step = Br * (key + value + 8)  # Q, dO, L and Delta
+    trading = resident + 2 * step > limit
+    return {"TRADING": trading, "shared": resident + (1 if trading else 2) * step}
 
 
 @lru_cache(maxsize=4096)
@@ -942,10 +947,13 @@ def specialised(g: Backward, delayed: bool = True, scheduled: bool = True) -> Gr
     arguments = (*s.arguments, *maps_of(g, Br), s.dq_sums, *outputs, dk.numel(), dv.numel())
     for first, count, sums in portable.launches(D, tiles):
         schedule = schedule_for(heads, first, count, parts, triangle, sms)
-        rings = ring_sizes(D, DV, Br, sums["WITH_DK"], card.shared_limit)
-        late = delayed and sums["WITH_DK"]
-        order = {"DELAYED": late, "DQ_FIRST": late and rings["Q_SLOTS"] > 1}  # a lone slot must be freed early
-        defines: dict[str, Any] = s.defines | sums | rings | order | {"DV": DV, "OUT": outputs[0].dtype}
+        layout, late = layout_for(D, DV, Br, sums["WITH_DK"], card.shared_limit), delayed and sums["WITH_DK"]
+        order = {
+            "DELAYED": late,
+            "DQ_FIRST": late and not layout["TRADING"],  # a traded slot must be freed early
+            "POOL_LAST": late and sums["WITH_DV"] and Br == 64,  # with more queries, registers would spill
+        }
+        defines: dict[str, Any] = s.defines | sums | layout | order | {"DV": DV, "OUT": outputs[0].dtype}
         SPECIALISED(heads * count * parts, 3 * WARPGROUP_SIZE, (*arguments, schedule), **defines)
     if parts > 1:
         grid = ceil_div(max(dk.numel(), dv.numel()), 4 * 256), 2

@@ -84,7 +84,7 @@ def test_any_shape_layout_and_dtype(hopper, dtype, view, B, Hkv, group, Nq, Nk, 
 @pytest.mark.parametrize("causal", [False, True])
 def test_a_block_takes_many_jobs_of_any_length(hopper, two_sms, d, causal):
     a = attention(hopper, B=5, Nq=350, Nk=300, d=d, causal=causal)
-    assert recipe.fitted(5, 350, causal, recipe.most_consumers(a), 2)[0] == recipe.most_consumers(a)
+    assert recipe.fitted(5, 350, 3, causal, recipe.most_consumers(a), 2)[0] == recipe.most_consumers(a)
     check(a._replace(kv_end=torch.tensor([300, 0, 129, 1, 256], device=hopper)))
 
 
@@ -99,8 +99,8 @@ def test_any_schedule_does_every_job(hopper, two_sms, monkeypatch, consumers, se
 
 
 def test_a_small_problem_is_spread_over_more_blocks():
-    assert recipe.fitted(12, 512, True, 3, 132)[0] == 1
-    assert recipe.fitted(128, 4096, True, 3, 132)[0] == 3
+    assert recipe.fitted(12, 512, 4, True, 3, 132)[0] == 1
+    assert recipe.fitted(128, 4096, 32, True, 3, 132)[0] == 3
 
 
 @pytest.mark.parametrize(

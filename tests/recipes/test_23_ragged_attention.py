@@ -49,6 +49,12 @@ def test_a_block_takes_many_jobs_of_any_length(hopper, three_sms):
     check(draw(hopper, B=3, Nq=50, N=400, ragged=True), recipe.Cut(heads=3, tokens=42, splits=3))
 
 
+def test_short_sequences_share_steps_and_are_stored_both_ways(hopper, three_sms):
+    """Full strips leave by TMA, and the others must not run on into the next sequence."""
+    lengths = [70, 3, 0, 21, 40, 16, 1]
+    Batch(hopper, torch.bfloat16, lengths, lengths, Hq=4, Hkv=1, d=72).check("varlen")
+
+
 def test_a_plan_splits_the_long_sequence_and_repeats_its_bits(hopper, three_sms):
     batch = Batch(hopper, torch.bfloat16, [1, 50, 0, 2], [1100, 60, 5, 130], Hq=3, Hkv=1, d=72, sinks=True)
     assert kernels_of(batch.mixed) == ["plan", "ragged", "merge"]

@@ -59,8 +59,9 @@ def test_both_orders_of_blocks_and_both_directions(hopper, monkeypatch):
     check(draw(hopper, H=3, N=140, causal=True))
 
 
-def test_the_widest_heads(hopper):
-    check(draw(hopper, N=70, Nk=130, d=256))
+@pytest.mark.parametrize("d", [96, 256])
+def test_half_a_panel_and_the_widest_heads(hopper, d):
+    check(draw(hopper, N=140, Nk=130, d=d))
 
 
 def test_garbage_in_hidden_keys_and_blind_queries_gets_zeros_and_harms_nothing(hopper):
@@ -122,7 +123,7 @@ def test_only_too_few_tiles_are_divided_into_parts():
     assert recipe.parts_for(32, 256, True, 132) > 4
 
 
-@pytest.mark.parametrize(("d", "dv"), [(64, 64), (96, 96), (128, 40), (192, 192), (256, 256)])
+@pytest.mark.parametrize(("d", "dv"), [(64, 64), (96, 96), (128, 40), (160, 160), (192, 128), (256, 256)])
 def test_many_blocks(h100, d, dv):
     check(draw(h100, torch.bfloat16, B=3, H=12, Hkv=6, N=1100, d=d, dv=dv, causal=True))
 
