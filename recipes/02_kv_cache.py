@@ -426,7 +426,10 @@ def attend(kernel: Kernel, a: Decode, heads: int, blocks_per_sm: int, **defines:
     """Launches a rung's kernel, with enough splits to give each SM that many blocks, and then the merge."""
     (B, Hq, d), (_, Hkv, capacity, dv) = a.q.shape, a.v_cache.shape
     tasks = B * Hkv * ceil_div(a.group, heads)
-    splits = count_splits(tasks, a.mask.most_keys(capacity), blocks_per_sm * card_of(a.q.device).sm_count)
+    keys, blocks = a.mask.most_keys(capacity), blocks_per_sm * card_of(a.q.device).sm_count
+    splits, more = count_splits(tasks, keys, blocks), count_splits(tasks, keys, 3 * blocks // 2)
+    if tasks * splits < 0.8 * blocks and keys >= 256 * more:  # rounding down left too few bytes in flight
+        splits = more
     out = empty((B, Hq, dv), a.q.dtype, a.q.device)
     partial = empty_partial(out, splits)
     Length, lengths_stride = (torch.int64, 0) if a.lengths is None else (a.lengths.dtype, a.lengths.stride(0))
