@@ -597,16 +597,16 @@ def stream_k(g: Gemm) -> Tensor:
 # but those that come close slow it down as well, so they are combined by a 4-norm instead of a maximum. The
 # constants are fitted to the timings of about a thousand shapes on an H200, whose SMs are those of an H100.
 
-MULTIPLY_NS = 0.018  # per element of a tile and per slab: 64 multiply-adds, at 2048 per cycle
-POWER_ROW_NS = 0.11  # each row that is copied takes power from the tensor cores, which lowers their clock
-ROW_NS = 0.8  # for TMA to copy one row of a slab
-OUTSIDE_ROW_NS = 2.8  # more, if the row lies outside the matrix
-L2_ROW_NS = 0.014  # for the L2 cache, which serves all SMs, to deliver a row
-MEMORY_BYTES_PER_NS = 5100
-TILE_NS = 250  # between two tiles, while the tensor cores are idle
-TRANSPOSE_NS = 0.012  # per element of a swapped tile
-STORE_NS = 0.055  # per element of the last tile
-SEND_NS = 0.19  # per element that goes to another block
+MULTIPLY_NS = 0.0182  # per element of a tile and per slab: 64 multiply-adds, at 2048 per cycle
+POWER_ROW_NS = 0.062  # each row that is copied takes power from the tensor cores, which lowers their clock
+ROW_NS = 0.71  # for TMA to copy one row of a slab
+OUTSIDE_ROW_NS = 4.3  # more, if the row lies outside the matrix
+L2_ROW_NS = 0.0126  # for the L2 cache, which serves all SMs, to deliver a row
+MEMORY_BYTES_PER_NS = 4560
+TILE_NS = 260  # between two tiles, while the tensor cores are idle
+TRANSPOSE_NS = 0.0075  # per element of a swapped tile
+STORE_NS = 0.062  # per element of the last tile
+SEND_NS = 0.144  # per element that goes to another block
 
 
 def nanoseconds(plan: Plan, M: int, N: int, K: int, sms: int) -> float:
@@ -619,17 +619,19 @@ def nanoseconds(plan: Plan, M: int, N: int, K: int, sms: int) -> float:
     idle = 1 - blocks / (waves * sms)
 
     # Idle SMs leave some power to the others.
-    multiply = slabs * (MULTIPLY_NS * BM * BN + POWER_ROW_NS * (BM + BN)) * (1 - 0.15 * idle)
+    multiply = slabs * (MULTIPLY_NS * BM * BN + POWER_ROW_NS * (BM + BN)) * (1 - 0.19 * idle)
     copy = slabs * (ROW_NS * (BM + BN) + OUTSIDE_ROW_NS * max(tokens - M, 0))
 
-    # Most requests for the operand with few tiles are shared by nearby SMs. For the other, only pairs share.
+    # Most requests for the operand with few tiles are shared by nearby SMs, and more so if it has very few.
+    # For the other operand, only pairs share.
     few, near_rows, far_rows = min((along_tokens, tokens, outputs), (along_outputs, outputs, tokens))
-    unshared = 1 if gang == 1 or few == 1 else 0.65 if few % 2 else 0.5
-    l2 = slabs * L2_ROW_NS * busy * (0.4 * near_rows + unshared * far_rows)
+    near_unshared = (0.44 if gang == 1 else 0.375) + 0.026 * min(few, 16)
+    far_unshared = 1 if gang == 1 or few == 1 else 0.66 if few % 2 else 0.46
+    l2 = slabs * L2_ROW_NS * busy * (near_unshared * near_rows + far_unshared * far_rows)
 
     # Idle SMs ask for no data. But if two or three such grids fit on the card, the next kernel starts on them.
-    loss = 0.6 if 2 * busy > sms else 0.3 if 3 * busy > sms else 0
-    memory = 2 * (M + N) * K / MEMORY_BYTES_PER_NS * (1 + loss * (1 - busy / sms))
+    loss = 0.36 if waves > 1 else 0.58 if 2 * busy > sms else 0.26 if 3 * busy > sms else 0
+    memory = 2 * (M + N) * K / MEMORY_BYTES_PER_NS * (1 + loss * idle)
 
     loop = (multiply**4 + copy**4 + l2**4 + memory**4) ** (1 / 4)
     between = waves * (TILE_NS + swapped * TRANSPOSE_NS * BM * BN)
