@@ -771,7 +771,8 @@ def early(a: Linear) -> Tensor:
 
 BATCHED = Kernel(
     r"""
-extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE)
+// The second bound tells the compiler to use all registers. It then keeps many more mmas in flight.
+extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE, 1)
 batched(const T* x, const u32* values, const float* scales, const T* bias, OUT* y, int M, int K, Layout p) {
     extern __shared__ __align__(16) Stage stages[];
     int m = blockIdx.x % ceil_div(M, BM) * BM;
@@ -797,16 +798,23 @@ batched(const T* x, const u32* values, const float* scales, const T* bias, OUT* 
         }
     }
 
-    y += i64(blockIdx.y) * M * p.N;
+    m += 2 * (lane_id() % 4);  // this lane's first element of y
+    n += top + lane_id() / 4;
+    y += (i64(blockIdx.y) * M + m) * p.N + n;
+    float offsets[2 * TILES];  // for each strip of 8 rows of W, which are columns of y
+    for (int strip = 0; strip < 2 * TILES; strip++) {
+        offsets[strip] = bias ? float(bias[min(n + 8 * strip, p.N - 1)]) : 0.0f;
+    }
 #pragma unroll
-    for (int strip = 0; strip < 2 * TILES; strip++) {  // of 8 rows of W, which are columns of y
-        int column = n + top + 8 * strip + lane_id() / 4;
-        float offset = bias && column < p.N ? float(bias[column]) : 0.0f;
+    for (int i = 0; i < 2 * OCTETS; i++) {
+        int down = i / 2 * 8 + i % 2;
+        int columns = down < M - m ? p.N - n : 0;
+        OUT* row = y + i64(down) * p.N;
 #pragma unroll
-        for (int i = 0; i < 2 * OCTETS; i++) {
-            int row = m + i / 2 * 8 + 2 * (lane_id() % 4) + i % 2;
-            if (row < M && column < p.N) {
-                y[i64(row) * p.N + column] = OUT(sums[strip / 2][i / 2][strip % 2 * 2 + i % 2] + offset);
+        for (int strip = 0; strip < 2 * TILES; strip++) {
+            OUT value = OUT(sums[strip / 2][i / 2][strip % 2 * 2 + i % 2] + offsets[strip]);
+            if (8 * strip < columns) {
+                row[8 * strip] = value;
             }
         }
     }
@@ -839,23 +847,23 @@ def batched(a: Linear) -> Tensor:
         raise Unsupported(reason)
     x, w, bias, out_dtype = a
     (M, K), N, card = x.shape, len(w.values), card_of(x.device)
-    warps, tiles, chunks = 4, 2, 4  # a warp takes two tiles of 16 rows, and a slab has four chunks of each row
+    warps, tiles, stages = 4, 2, 2  # a warp takes two tiles of 16 rows
     BN = 16 * tiles * warps
-    BM = 64 if M > 32 and 2 * stage_bytes(w, 64, BN, chunks) <= card.shared_limit else 32
-    stage = stage_bytes(w, BM, BN, chunks)
-    stages = 3 if 6 * stage <= card.shared_limit else 2  # two blocks per SM, where they fit
+    BM = 64 if M > 32 and stages * stage_bytes(w, 64, BN, 4) <= card.shared_limit else 32
+    # A slab has a whole line of each row of W, if an SM still has room for two blocks. CUDA takes 1 KB per block.
+    chunks = 8 if 2 * stages * stage_bytes(w, BM, BN, 8) + 1024 <= card.shared_limit else 4
     blocks = ceil_div(M, BM) * ceil_div(N, BN)
     splits = max(1, min(2 * card.sm_count // max(blocks, 1), K // 512, 8))
 
     y = empty((M, N), out_dtype, x.device)
     out = y if splits == 1 else empty((splits, M, N), torch.float32, x.device)
-    defines = stage_defines(w, BM, BN, chunks, 2)
+    defines = stage_defines(w, BM, BN, chunks, 4)
     defines |= {"TILES": tiles, "WARPS": warps, "COPIERS": 32 * warps, "STAGES": stages}
     BATCHED(
         (blocks, splits),
         32 * warps,
         (x, w.values, w.scales, bias if splits == 1 else None, out, M, K, layout(w)),
-        shared=stages * stage,
+        shared=stages * stage_bytes(w, BM, BN, chunks),
         T=x.dtype,
         OUT=out.dtype,
         **defines_of(w),
