@@ -29,8 +29,9 @@ Paper     [1] Frantar, Castro, Chen, Hoefler, Alistarh 2024, MARLIN            h
 Borrows   From recipe 13: the format, the reference, and the checks of the arguments.
 Limits    Compute capability 9.0 only, and the group size must be a multiple of 32. From rung 3 on, many rows are
           multiplied by weights that are rounded to x's dtype, as by dequantize(). Split sums are added in a fixed
-          order, but the split depends on M, so a row's last bits depend on the size of its batch. From about 128
-          rows, 16-bit weights are as fast, and they are faster where our tiles do not fill the SMs evenly.
+          order, but the split depends on M, so a row's last bits depend on the size of its batch. From about 256
+          rows, 16-bit weights are as fast, and they are faster where our tiles do not fill the SMs evenly: with
+          fewer than about 200 rows of x in a tile, the unpacking is no longer hidden behind the products.
 Try       1. In `level_pair`, change `4 * t` to `4 * (3 - t)`, and run with --check. Each lane now holds the
              weights of another lane's inputs, and every rung fails for INT4.
           2. In `multiply`, change wgmma_wait<1> to <2>, and run with --simulate. A slot of x is released too
@@ -58,13 +59,13 @@ Linear = Any  # recipe 13's arguments: x, w, bias and out_dtype
 ROW_BYTES = 128  # of every box that TMA copies
 PANEL_K = 64  # values of x in such a row
 WGMMA_ROWS, WARPGROUP_SIZE = 64, 128
-TILE_ROWS = (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256)  # of x
-SPLITS = (1, 2, 4, 6)  # each tile and split is compiled on its own, so we keep to a few
+TILE_ROWS = (8, *range(16, 257, 16))  # of x
+MOST_ROWS = {64: 128, 128: 256, 192: 144}  # of x, for a tile with so many rows of W: its sums fill the registers
+SPLITS = (1, 2, 3, 4, 6)
 MOST_SCALED_SUMS = 64  # up to this many rows of x, it is cheaper to scale the sums than the weights
-MOST_STAGES = 8
+MOST_STAGES = 5  # of a ring
 HELD_SCALES = 16  # of each row of W, in one slot
 REGISTERS_PER_SM = 65536
-L2_ROOM = 2**25  # bytes
 
 
 # ---- Reference: the product in float64, on the weights as they are stored -----------------------------------
@@ -251,16 +252,20 @@ struct Output {
             OUT left, right;
         };
         y += i64(row) * N + column;
+        int rows = column + 1 < N ? M - row : 0;  // in which both columns exist
 #pragma unroll
         for (int i = 0; i < BM / 4; i++) {
             int down = i / 2 * 8 + i % 2;
             int at = i / 2 * 4 + i % 2;
-            Pair pair = {OUT(sums[at] + bias[0]), OUT(sums[at + 2] + bias[1])};
-            if (down < M - row && column + 1 < N) {
-                *reinterpret_cast<Pair*>(y + i64(down) * N) = pair;
+            float left = sums[at] + bias[0];
+            float right = sums[at + 2] + bias[1];
+            if (down < rows) {
+                *reinterpret_cast<Pair*>(y) = {OUT(left), OUT(right)};
             } else if (!EVEN_N && down < M - row && column < N) {
-                y[i64(down) * N] = pair.left;
+                *y = OUT(left);
             }
+            y += i % 2 ? 7 * i64(N) : N;
+            asm("" : "+l"(y));  // or the compiler works out each address from scratch, behind a branch
         }
     }
 };
@@ -366,9 +371,11 @@ def one_slab(a: Linear) -> Tensor:
 # in shared memory, which needs neither the workspace nor the second kernel of recipe 13.
 #
 # Rung 5 (STREAM_K). No split helps where the tiles fill two thirds of the SMs, or a little more than all of them.
-# As in recipe 21, we then lay the slabs of all tiles end to end, and give every block an equal run of them.
+# As in recipe 21, we then lay the slabs of the last two waves end to end, and give every block an equal run of
+# them. Other tiles stay whole, since blocks that work at the same k find each other's x in the L2 cache.
 #
-# Rung 6 (EARLY) chooses among those, keeps its blocks for many tiles, and starts early (recipe 13).
+# Rung 6 (EARLY) chooses among those, and among tiles for one, two or three consumers. It keeps its blocks for many
+# tiles, and starts early (recipe 13).
 
 RINGS = Snippet(
     r"""
@@ -376,8 +383,8 @@ constexpr int INPUTS_K = PANELS * PANEL_K;  // a slot of x along K
 constexpr int SCALE_COPIERS = 2 * WARP_SIZE;
 
 struct Work {
-    int tiles, slabs;  // slabs per tile
-    int run;           // slabs per block, in rung 5
+    int tiles, slabs;   // slabs per tile
+    int streamed, run;  // in rung 5: the number of tiles that are cut into runs, and the slabs in a run
 };
 
 struct Inputs {
@@ -605,9 +612,14 @@ __device__ int own_run() {
 }
 
 __device__ Piece piece_at(u32 at, Work w) {
-    u32 stop = min((own_run() + 1) * w.run, w.tiles * w.slabs);
+    u32 stop = min((own_run() + 1) * w.run, w.streamed * w.slabs);
     int first = at % w.slabs;
     return {int(at / w.slabs), first * BK, min(first + int(stop - at), w.slabs) * BK, at < stop};
+}
+
+// A block takes its whole tiles first, and then its run.
+__device__ Piece whole_tile_or_run(int tile, Work w) {
+    return tile < w.tiles ? Piece{tile, 0, w.slabs * BK, true} : piece_at(own_run() * w.run, w);
 }
 
 // A run that begins within a tile leaves those sums in global memory. The run that began the tile adds them, in
@@ -626,7 +638,7 @@ __device__ bool add_runs(float (&sums)[BM / 2], Piece piece, Work w, float4* par
         }
         return false;
     }
-    for (int run = own_run() + 1; run * w.run < (piece.tile + 1) * w.slabs; run++) {
+    for (int run = own_run() + 1, k = piece.end; k < w.slabs * BK; run++, k += w.run * BK) {
         const int* flag = flags + run * STRIPS;
         for (int raised = 0; !raised;) {
             asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(raised) : "l"(flag) : "memory");
@@ -639,7 +651,7 @@ __device__ bool add_runs(float (&sums)[BM / 2], Piece piece, Work w, float4* par
 
 __device__ Piece first_piece(Work w) {
 #if STREAM_K
-    return piece_at(own_run() * w.run, w);
+    return whole_tile_or_run(w.streamed + blockIdx.x, w);
 #else
     int rank = blockIdx.x % SPLITS;
     return {int(blockIdx.x / SPLITS), w.slabs * rank / SPLITS * BK, w.slabs * (rank + 1) / SPLITS * BK, true};
@@ -648,6 +660,9 @@ __device__ Piece first_piece(Work w) {
 
 __device__ Piece next_piece(Piece last, Work w) {
 #if STREAM_K
+    if (last.tile >= w.streamed) {
+        return whole_tile_or_run(last.tile + gridDim.x, w);
+    }
     return piece_at(last.tile * w.slabs + last.end / BK, w);
 #else
     return {last.tile + int(gridDim.x), last.start, last.end, PERSISTENT && last.tile + gridDim.x < w.tiles};
@@ -772,12 +787,17 @@ class Tile(NamedTuple):
     @property
     def resident(self) -> int:
         """The number of blocks whose registers fit on one SM."""
-        return (2 if self.BN == WGMMA_ROWS else 1) + (self.BM <= 32)
+        return (2 if self.BN == WGMMA_ROWS else 1) + (self.BM <= 32 and self.BN <= 128)
 
 
 def blocks_per_sm(tile: Tile, tiles: int, sms: int) -> int:
     """On the busiest SM. A cluster cannot span two groups of SMs, so those of three or more leave gaps."""
-    return ceil_div(tiles * tile.splits, sms if tile.splits <= 2 else sms * 6 // 7)
+    return ceil_div(tiles * tile.splits, sms if tile.splits <= 2 else sms - 5 * tile.splits)
+
+
+def streamed_tiles(tiles: int, sms: int) -> int:
+    """Those of the last wave, which may be nearly empty, and of the wave before it."""
+    return min(tiles, tiles % sms + sms)
 
 
 def specialised(a: Linear, tile: Tile, scaled_weights: bool, early: bool = False) -> Tensor:
@@ -787,22 +807,24 @@ def specialised(a: Linear, tile: Tile, scaled_weights: bool, early: bool = False
     sharing = max(1, min(tile.resident, blocks_per_sm(tile, tiles, card.sm_count)))
     shared = (card.shared_limit + 1024) // sharing - 2048  # CUDA takes 1 KB per block, and so do our barriers
 
-    panels_in_slab = slab_length(a) // PANEL_K
-    panels = min(panels_in_slab, 4 if BM <= 32 else 2 if BM <= 64 else 1)  # in a slot of x
-    w_bytes, x_bytes = BN * ROW_BYTES, panels * BM * ROW_BYTES
     room = shared - 2 * BN * (HELD_SCALES + 1) * 4
-    w_stages = 3 if 3 * (w_bytes + panels_in_slab * BM * ROW_BYTES) <= room else 2
-    x_stages = min(MOST_STAGES, 3 * panels_in_slab // panels, (room - w_stages * w_bytes) // x_bytes)
+    w_bytes, panel_bytes, panels_in_slab = BN * ROW_BYTES, BM * ROW_BYTES, slab_length(a) // PANEL_K
+    w_stages = 3 if 3 * (w_bytes + panels_in_slab * panel_bytes) <= room else 2
+    held = (room - w_stages * w_bytes) // panel_bytes
+    # Each slot of x costs the consumers a wait and a release, so slots are as long as a ring of three allows.
+    panels = min(panels_in_slab, 4 if held >= 12 else 2 if held >= 6 else 1)
+    x_stages = min(3 * panels_in_slab, held) // panels
 
     at_launch = REGISTERS_PER_SM // ((consumers + 1) * WARPGROUP_SIZE * tile.resident) // 8 * 8
-    to_produce = 32 if BM <= 32 else 40
+    to_produce = 32 if BM <= 32 or consumers > 2 else 40
     to_consume = ((consumers + 1) * at_launch - to_produce) // consumers // 8 * 8
     persistent = early and splits == 1 and tile.resident == 1 and not stream_k
     blocks = min(tiles, card.sm_count) if persistent else tiles * splits
-    slabs, run, partials, flags = ceil_div(a.w.K, slab_length(a)), 0, None, None
+    slabs, streamed, run, partials, flags = ceil_div(a.w.K, slab_length(a)), 0, 0, None, None
     if stream_k and not why_not(a):
-        run = max(2, ceil_div(tiles * slabs, card.sm_count))
-        blocks = ceil_div(tiles * slabs, run)
+        streamed = streamed_tiles(tiles, card.sm_count)
+        run = max(2, ceil_div(streamed * slabs, card.sm_count))
+        blocks = card.sm_count if streamed < tiles else ceil_div(tiles * slabs, run)
         partials = empty((blocks, BM * BN), torch.float32, a.x.device)
         flags = empty((blocks, BN // 16), torch.int32, a.x.device)  # each call has its own, so streams do not meet
         CLEAR_FLAGS(blocks, BN // 16, (flags,), early=early)
@@ -815,7 +837,7 @@ def specialised(a: Linear, tile: Tile, scaled_weights: bool, early: bool = False
     options |= {"PANELS": panels, "HELD_SCALES": HELD_SCALES, "MOST_STAGES": MOST_STAGES, "SPLITS": splits}
     options |= {"SCALED_WEIGHTS": scaled_weights, "SPLIT": splits > 1, "STREAM_K": stream_k}
     options |= {"PERSISTENT": persistent, "EARLY": early, "early": early, "shared": shared}
-    extra = (tiles, slabs, run), w_stages, x_stages, partials, flags
+    extra = (tiles, slabs, streamed, run), w_stages, x_stages, partials, flags
     return launch(SPECIALISED, a, BM, BN, blocks, (consumers + 1) * WARPGROUP_SIZE, *extra, **options)
 
 
@@ -846,30 +868,41 @@ def nanoseconds(tile: Tile, M: int, N: int, slabs: int, sms: int) -> float:
     """An estimate of the time of the busiest SM. The constants are fitted to a sweep over shapes and tiles."""
     BM, BN, splits, stream_k = tile
     tiles, consumers = ceil_div(M, BM) * ceil_div(N, BN), BN // WGMMA_ROWS
-    slab = consumers * (180 + 3.75 * BM)  # for a block to unpack and multiply
-    slab += 0.5 * max(0, BM - 96)  # and to copy x, which counts only for many rows
-    stall = 230  # per slab; the blocks that share an SM stall at the same time
-    start_and_store = 1700 + 6 * BM
-    if stream_k:  # with every SM busy the clock drops, and the partial sums go through global memory
-        return 1.2 * ceil_div(tiles * slabs, sms) * (slab + stall) + start_and_store + 2000 + 22 * BM
     blocks = blocks_per_sm(tile, tiles, sms)
-    waves = ceil_div(blocks, tile.resident)
-    exchange = 8 * BM * consumers if splits > 1 else 0
-    return ceil_div(slabs, splits) * (blocks * slab + waves * stall) + waves * start_and_store + blocks * exchange
+    slab = consumers * max(175 + 2.85 * BM, 3.75 * BM)  # for a block to unpack and multiply, or just to multiply
+    slab *= 1 + 0.25 * (1 if stream_k else tiles * splits / (blocks * sms))  # the clock drops as more SMs are busy
+    slab += 0.05 * max(0, BM - 64)  # to copy x, which counts only for many rows
+    stall = 210  # per slab; the blocks that share an SM stall at the same time
+    start, between_tiles = 2400, 950
+    if not stream_k:
+        waves = ceil_div(blocks, tile.resident)
+        exchange = 12.5 * BM * consumers * (1 - 1 / splits)
+        loop = ceil_div(slabs, splits) * (blocks * slab + waves * stall)
+        return start + loop + (waves - 1) * between_tiles + blocks * exchange
+
+    streamed = streamed_tiles(tiles, sms)
+    whole, run = (tiles - streamed) // sms, ceil_div(streamed * slabs, sms)
+    # Runs work at all k at once, so the L2 cache must hold whole rows of x. A slab has up to 512 bytes of each.
+    x_bytes = min(M, ceil_div(streamed, ceil_div(N, BN)) * BM) * slabs * 512
+    loop = (whole * slabs + run * (1 + x_bytes / 2e8)) * (slab + stall)
+    exchange = 2300 + 3.1 * BM * consumers * (1 + slabs / run)  # through global memory, after clearing the flags
+    return start + loop + whole * between_tiles + exchange
 
 
 def candidates(M: int, N: int, slabs: int, sms: int) -> Iterator[Tile]:
     """Tiles that cover M in the fewest parts, or in a few more, and that an SM has the room for."""
     fewest = ceil_div(M, TILE_ROWS[-1])
-    for BM in sorted({rows_for(M, parts) for parts in range(fewest, fewest + 4) if parts == 1 or 24 * parts < M}):
-        for splits in (count for count in SPLITS if count <= slabs):
-            one_wave = splits * ceil_div(M, BM) * ceil_div(N, 64) <= 2 * sms
-            if BM <= 128 or (BM <= 192 and one_wave):  # over several waves, such tiles read x too often
-                yield Tile(BM, 64, splits)
-            if BM > 32 or splits == 1:
-                yield Tile(BM, 128, splits)
-        if BM > 32 and M * slabs * 512 <= L2_ROOM:  # a slab has up to 512 bytes of a row of x
-            yield Tile(BM, 128, stream_k=True)
+    for BM in sorted({rows_for(M, parts) for parts in range(fewest, fewest + 5) if parts == 1 or 24 * parts < M}):
+        for BN, most_rows in MOST_ROWS.items():
+            whole, tiles = Tile(BM, BN), ceil_div(M, BM) * ceil_div(N, BN)
+            if most_rows < BM or (BM <= 32 and BN > 128):
+                continue
+            yield whole
+            if whole.resident == 1 and BN == 128:  # three consumers have no registers to spare for it
+                yield Tile(BM, BN, stream_k=True)
+            if whole.resident == 1 or BN == 64:
+                split = (Tile(BM, BN, splits) for splits in SPLITS if 1 < splits <= slabs)
+                yield from (tile for tile in split if blocks_per_sm(tile, tiles, sms) <= tile.resident)  # one wave
 
 
 @lru_cache(maxsize=4096)
@@ -892,7 +925,7 @@ def pays(a: Linear) -> bool:
     if why_not(a) or M <= 8 or (M <= 16 and a.w.bits == 8):
         return False
     tiles = ceil_div(N, 16 * sms)
-    pipelined = ceil_div(tiles, 8) * (1700 + 66 * slabs) + 89 * slabs * tiles  # nanoseconds, fitted likewise
+    pipelined = 750 + ceil_div(tiles, 8) * (1700 + 66 * slabs) + 89 * slabs * tiles  # nanoseconds, as above
     return M > 16 or nanoseconds(fastest_tile(*problem), *problem) < pipelined
 
 

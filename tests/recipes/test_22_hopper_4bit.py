@@ -43,7 +43,7 @@ def kernels_of(*arguments):
     ("tile", "dtype", "M", "N", "K", "bits", "group"),
     [
         (Tile(8, 64, splits=8), BF16, 3, 70, 2100, 4, 128),  # more blocks than strips
-        (Tile(48, 128, splits=3), FP16, 49, 131, 1100, 4, 96),  # uneven shares, and groups that span slabs
+        (Tile(48, 192, splits=3), FP16, 49, 195, 1100, 4, 96),  # uneven shares, and groups that span slabs
         (Tile(32, 64), FP16, 20, 9, 2300, 4, 32),  # several laps of all three rings
         (Tile(64, 64, splits=2), BF16, 50, 66, 300, 8, 32),
         (Tile(128, 64, splits=2), FP16, 130, 65, 264, 8, 64),
@@ -57,9 +57,10 @@ def test_every_kind_of_tile(hopper, tile, dtype, M, N, K, bits, group):
 
 @pytest.mark.parametrize("stream_k", [False, True])
 def test_a_block_takes_several_tiles(hopper, monkeypatch, stream_k):
-    monkeypatch.setattr(recipe, "card_of", lambda device: replace(card_of(device), sm_count=3))
-    a = problem(hopper, BF16, 100, 130, 1030 if stream_k else 600)  # a tile ends in the middle of a slot of scales
-    compare(run_guarded(recipe.specialised, a, Tile(96, 128, 1, stream_k), True, early=True), recipe.reference(a))
+    """Stream-K cuts three of the five tiles into runs. A tile ends in the middle of a slot of scales."""
+    monkeypatch.setattr(recipe, "card_of", lambda device: replace(card_of(device), sm_count=2))
+    a = problem(hopper, BF16, 40, 520, 600)
+    compare(run_guarded(recipe.specialised, a, Tile(48, 128, 1, stream_k), True, early=True), recipe.reference(a))
 
 
 @pytest.mark.parametrize("bits", [4, 8])
