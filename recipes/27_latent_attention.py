@@ -27,7 +27,7 @@ Paper     [1] DeepSeek-AI 2024, DeepSeek-V2, section 2.1 and appendix C      htt
 
           In [2] two warpgroups take turns to compute the scores. Here a third one computes them all.
 Borrows   From recipe 01: the formula in float64. From recipe 02: the running softmax and the fragments. From
-          recipe 03: the check of a block table. From recipe 11: the tiles, the ring and the lazy softmax. From
+          recipe 03: the check of a block table. From recipe 11: the tiles and the lazy softmax. From
           recipe 13: the format of quantised weights.
 Limits    Lengths are clamped to what the table can hold, a sequence with a page outside the pool gives NaN, and a
           query that sees no key gives zeros. A pool is never copied: the tensor-core rungs take 16-bit rows that
@@ -35,7 +35,7 @@ Limits    Lengths are clamped to what the table can hold, a sequence with a page
           depends on the rest of its batch, and so does the rounding of its output. The absorbed form has 3.4 times
           the FLOPs of the expanded one, so for long prompts production engines expand the keys after all.
 Try       1. Run with --simulate --shape Hq=16, then 64. Rung 3 reads four times as much; rung 4, just more of q.
-          2. In `sum_values`, remove the call to `fill_rows`, and run with --check. The NaNs in the unused end of a
+          2. In `score_keys`, remove the call to `fill_rows`, and run with --check. The NaNs in the unused end of a
              page reach the output, although their keys are hidden.
           3. In `absorbed`, take the scale from the width of `rows`, and run with --check. The study fails: these
              are still the scores of the expanded keys, so they keep the scale of those.
@@ -69,37 +69,10 @@ from torch.nn.functional import scaled_dot_product_attention
 decode, paging, hopper = book.kv_cache, book.paged_attention, book.hopper_attention
 CAUSAL = Mask(causal=True)
 
-
-class Latents(NamedTuple):
-    """The arguments of every rung. q is [B, Hq, Nq, d].
-
-    In a server's step, the sequences have different numbers of queries. Then q is [1, Hq, tokens, d], and the
-    queries of sequence b are its rows from q_offsets[b] up to q_offsets[b + 1].
-    """
-
-    q: Tensor
-    pages: Tensor
-    block_table: Tensor
-    lengths: Tensor
-    dv: int
-    scale: float
-    q_offsets: Tensor | None = None
-    token_major: bool = False  # the output lies in memory as [B, Nq, Hq, dv]
-
-    @property
-    def capacity(self) -> int:
-        return self.block_table.shape[1] * self.pages.shape[1]
-
-    @property
-    def page_size(self) -> int:
-        """As the kernels see it. A sequence's only page might as well be endless, which saves compiling."""
-        return max(self.pages.shape[1], 1) if self.block_table.shape[1] > 1 else paging.MAX_KEYS
-
-
 # ---- Reference: collect a sequence's rows, then the formula in float64 --------------------------------------
 
 
-def reference(a: Latents) -> Tensor:
+def reference(a: "Latents") -> Tensor:
     out = a.q.new_zeros((*a.q.shape[:3], a.dv), dtype=torch.float64)
     for b, length in enumerate(a.lengths.clamp(0, a.capacity).tolist()):
         K = a.pages[a.block_table[b, : ceil_div(length, a.page_size)]].flatten(0, 1)[None, :length]
@@ -232,114 +205,47 @@ naive(const T* q, const T* pool, const Page* table, const Length* lengths, T* ou
 #
 # A job is a few consecutive tokens of one sequence, with all their heads: its row r is token r / Hq, head r % Hq.
 # A team of blocks takes a job, Br rows for each block. They read the same keys at about the same time, so only one
-# read reaches memory, and the others hit L2. A small kernel lays the jobs' steps of Bc keys end to end, and cuts
-# that line into one equal share for each team [2]. It reads the lengths on the device, so the host never waits.
+# read reaches memory, and the others hit L2. Lay the jobs' steps of Bc keys end to end, and cut that line into one
+# equal share for each team [2]. Every block finds its own share from the lengths, so the host never waits.
 #
 #      line    | job 0 | job 1                             | job 2 | job 3     |
 #      teams   | 0             | 1             | 2             | 3             |
 #                whole   piece   piece           piece       piece ...  whole
 #
-# A whole job writes its output. The pieces of a cut job leave O, m and l, and a last kernel merges them in a fixed
-# order. Only a team's first and last jobs can be cut, so two places per team are enough, whatever the lengths are.
+# A whole job writes its output. The pieces of a cut job leave O, m and l, and a second kernel merges them in a
+# fixed order. Only a team's first and last jobs can be cut, so two places per team are always enough.
 #
-# The library calls the rungs from here on. This one takes every input.
+# The library calls the rungs from here on. This one takes every input, but loses to rung 1 on a large, even batch.
 
 JOBS = Snippet(
     r"""
 struct alignas(16) Job {
     int b, first_token, rows;
-    int length;       // of the whole sequence
-    int keys, reach;  // the Band of the job's tokens, with only the keys that the last of them sees
-    int first_team, last_team;
+    int length;                 // of the whole sequence
+    int keys, reach;            // the Band of the job's tokens, with only the keys that the last of them sees
+    int first_team, last_team;  // for the merge
 
     __device__ i64 offset_of(int row, const Strides& s, const Problem& p) const {
         return offset_in(s, b, u32(row) % p.Hq, first_token + u32(row) / p.Hq);
     }
 };
 
-// Where a team's share begins, and the share before it ends.
-struct alignas(8) Cut {
-    int job, step;
-};
-
 struct Plan {
-    int jobs, teams;
-    int job_rows;  // the most that a job has
-    int width;     // of a row that a piece leaves: O, and in the last four floats, m and l
-
-    __device__ i64 partial_of(int team, bool begins_job, int row) const {
-        return (i64(2 * team + begins_job) * job_rows + row) * width;
-    }
+    int jobs, jobs_per_sequence;
+    int tokens;  // the most that a job has
+    int teams, team_size;
+    int gap, least_share;  // in steps. On the line, a gap before each job stands for the time to start it.
+    int width;             // of a row that a piece leaves: O, and in the last 8 floats, l and m
 };
+
+__device__ i64 partial_of(int team, bool begins_job, int row, const Plan& plan, const Problem& p) {
+    return (i64(2 * team + begins_job) * (plan.tokens * p.Hq) + row) * plan.width;
+}
 """,
     uses=[PROBLEM],
 )
 
-PLAN = Kernel(
-    r"""
-__device__ Job job_of(int n, const Length* lengths, const Offset* q_offsets, const Plan& plan, const Problem& p) {
-    int tokens = plan.job_rows / p.Hq;
-#if PACKED
-    PackedTile at = PackedTile::of<PACKED_TOKENS>(n, q_offsets, p.B, p.Nq);  // see common/cuda/mask.cuh
-#else
-    PackedTile at = {n / ceil_div(p.Nq, tokens), 0, p.Nq, n % ceil_div(p.Nq, tokens)};
-#endif
-    int first = at.tile * tokens;
-    tokens = n < plan.jobs ? clamp(at.tokens - first, 0, tokens) : 0;
-    int length = 0 <= at.b && at.b < p.B ? clamp(lengths[at.b * p.lengths_stride], 0, p.capacity) : 0;
-    Band band = Band::of(p.mask, at.tokens - first, length);
-    return {at.b, at.first + first, tokens * p.Hq, length, band.end_key(tokens - 1), band.reach};
-}
-
-// The sum of x over the threads before this one. `total` grows by the sum over all of them.
-__device__ i64 sum_before(i64 x, i64& total) {
-    i64 through = x;
-    for (int distance = 1; distance < WARP_SIZE; distance *= 2) {
-        i64 earlier = __shfl_up_sync(ALL_LANES, through, distance);
-        through += lane_id() >= distance ? earlier : 0;
-    }
-    i64 of_warp = gather_from_warps(warp_sum(x), i64(0));
-    i64 before = total + warp_sum(lane_id() < warp_id() ? of_warp : 0) + through - x;
-    total += warp_sum(of_warp);
-    return before;
-}
-
-// One block, with a thread for each job. On the line, a gap before each job stands for the time to start it.
-extern "C" __global__ void make_plan(const Length* lengths, const Offset* q_offsets, int* jobs, int* cuts, int Bc,
-                                     int gap, int least_share, Plan plan, Problem p) {
-    wait_for_earlier_kernels();
-    let_later_kernels_start();
-    auto cost_of = [&](const Job& job) { return job.rows ? gap + max(ceil_div(job.keys, Bc), 1) : 0; };
-    i64 total = 0;
-    for (int n = threadIdx.x; n < plan.jobs; n += blockDim.x) {
-        total += cost_of(job_of(n, lengths, q_offsets, plan, p));
-    }
-    total = block_sum(total);
-    i64 share = max(ceil_div(total, plan.teams), i64(least_share));
-
-    i64 laid = 0;
-    for (int n = threadIdx.x; n - threadIdx.x < plan.jobs; n += blockDim.x) {
-        Job job = job_of(n, lengths, q_offsets, plan, p);
-        i64 begin = sum_before(cost_of(job), laid);
-        i64 end = begin + cost_of(job);
-        job.first_team = (begin + gap) / share;
-        job.last_team = (end - 1) / share;
-        if (n < plan.jobs) {
-            reinterpret_cast<Job*>(jobs)[n] = job;
-        }
-        for (i64 team = (begin + share - 1) / share; team * share < end; team++) {
-            reinterpret_cast<Cut*>(cuts)[team] = {n, int(max(team * share - begin - gap, i64(0)))};
-        }
-    }
-    for (int team = (total + share - 1) / share + threadIdx.x; team <= plan.teams; team += blockDim.x) {
-        reinterpret_cast<Cut*>(cuts)[team] = {plan.jobs, 0};
-    }
-}
-""",
-    uses=[JOBS],
-)
-
-PIECES = Snippet(
+SHARE = Snippet(
     r"""
 // Where the sums of one row go: to the output, or as they are to the merge.
 struct Result {
@@ -355,12 +261,18 @@ struct Result {
             out[column] = T(x * factor);
         }
     }
-    template <class E = T>
-    __device__ void put_pair(int column, float x, float y) const {
-        if (column < dv && partial) {
-            *reinterpret_cast<float2*>(partial + column) = make_float2(x, y);
-        } else if (column < dv) {
-            *reinterpret_cast<u32*>(out + column) = pack2<E>(x * factor, y * factor);
+    // As in a fragment, pair i belongs 8 i columns further on. It lies at sums[STRIDE * i].
+    template <int PAIRS, int STRIDE, class E = T>
+    __device__ __forceinline__ void put_pairs(int column, const float* sums) const {
+#pragma unroll
+        for (int i = 0; i < PAIRS; i++) {
+            float2 pair = make_float2(sums[STRIDE * i], sums[STRIDE * i + 1]);
+            if (8 * i < (partial ? dv - column : 0)) {
+                reinterpret_cast<float2*>(partial + column)[4 * i] = pair;
+            }
+            if (8 * i < (partial ? 0 : dv - column)) {
+                reinterpret_cast<u32*>(out + column)[4 * i] = pack2<E>(pair.x * factor, pair.y * factor);
+            }
         }
     }
 };
@@ -387,38 +299,120 @@ struct Piece {
     __device__ float initial_sum() const {
         return keys.initial_sum(begin, end < job.keys ? end : job.length);
     }
-    // m is in base 2. Of all the threads that share the row, one is the `first`.
-    __device__ Result result(int r, float m, float l, bool first, T* out, float* partial) const {
+    // m is in base 2. The threads that share the row count from 0, and the first four fill a sector with l and m.
+    __device__ Result result(int r, float m, float l, int thread, T* out, float* partial) const {
         if (!has_row(r)) {
             return {};
         }
         bool is_cut = begin > 0 || end < job.keys;
-        partial = is_cut ? partial + plan.partial_of(team, begin == 0, first_row + r) : nullptr;
-        if (partial && first) {
-            *reinterpret_cast<float2*>(partial + plan.width - 4) = make_float2(m, l);
+        partial = is_cut ? partial + partial_of(team, begin == 0, first_row + r, plan, p) : nullptr;
+        if (partial && thread < 4) {
+            reinterpret_cast<float2*>(partial + plan.width - 8)[thread] = make_float2(l, m);
         }
         return {out + job.offset_of(first_row + r, p.out, p), partial, reciprocal_or_zero(l), p.dv};
     }
+};
+
+// One end of a share: a step of job n, whose gap begins at `place` on the line.
+struct Cut {
+    Job job;
+    int n, step;
+    i64 place;
+};
+
+constexpr int PLANNERS = 4;  // warps
+struct Planning {
+    i64 costs[PLANNERS];  // of each warp's jobs
+    Cut cuts[2];
 };
 
 struct Share {
     const Problem& p;
     const Plan& plan;
     const Page* table;
-    const int *jobs, *cuts;
+    const Length* lengths;
+    const Offset* q_offsets;
+    Planning& shared;
+    int team = blockIdx.x / plan.team_size;
+    int first_row = blockIdx.x % plan.team_size * Br;
+
+    __device__ Job job_of(u32 n) const {
+#if PACKED
+        PackedTile at = PackedTile::of<PACKED_TOKENS>(n, q_offsets, p.B, p.Nq);  // see common/cuda/mask.cuh
+#else
+        PackedTile at = {int(n / plan.jobs_per_sequence), 0, p.Nq, int(n % plan.jobs_per_sequence)};
+#endif
+        int first = at.tile * plan.tokens;
+        int tokens = min(max(at.tokens - first, 0), plan.tokens);
+        int length = u32(at.b) < p.B ? clamp(lengths[at.b * p.lengths_stride], 0, p.capacity) : 0;
+        Band band = Band::of(p.mask, at.tokens - first, length);
+        return {at.b, at.first + first, tokens * p.Hq, length, band.end_key(tokens - 1), band.reach};
+    }
+    __device__ int cost_of(const Job& job) const {
+        return job.rows ? plan.gap + max(ceil_div(job.keys, Bc), 1) : 0;
+    }
+
+    // Each planning thread lays a run of jobs on the line, and looks there for the two ends of this block's share.
+    // The team tells the merge which job its second end cuts, if any.
+    __device__ void find(int* cut_jobs) const {
+        int run = ceil_div(plan.jobs, PLANNERS * WARP_SIZE);
+        int first = min(threadIdx.x * i64(run), i64(plan.jobs));
+        int end = first + min(run, plan.jobs - first);
+        Job job;
+        i64 own = 0;
+#pragma unroll 1
+        for (int n = end - 1; n >= first; n--) {
+            job = job_of(n);
+            own += cost_of(job);
+        }
+        i64 place = own;
+        for (int distance = 1; distance < WARP_SIZE; distance *= 2) {
+            i64 earlier = __shfl_up_sync(ALL_LANES, place, distance);
+            place += lane_id() >= distance ? earlier : 0;
+        }
+        if (lane_id() == WARP_SIZE - 1 && warp_id() < PLANNERS) {
+            shared.costs[warp_id()] = place;
+        }
+        if (threadIdx.x < 2) {
+            shared.cuts[threadIdx.x] = {{}, plan.jobs};  // unless a job holds that end
+        }
+        __syncthreads();  // every warp has added up its jobs
+        i64 line = 0;
+        place -= own;
+        for (int warp = 0; warp < PLANNERS; warp++) {
+            place += warp < warp_id() ? shared.costs[warp] : 0;
+            line += shared.costs[warp];
+        }
+        line = max(line, i64(plan.teams) * plan.least_share);
+#pragma unroll 1
+        for (int n = first; n < end; n++) {
+            job = n == first ? job : job_of(n);
+#pragma unroll 1
+            for (int side = 0; side < 2; side++) {
+                i64 ahead = (team + side) * line - (place - 1) * plan.teams - 1;  // in steps, times plan.teams
+                if (0 <= ahead && ahead < i64(cost_of(job)) * plan.teams) {
+                    shared.cuts[side] = {job, n, max(int(ahead / plan.teams) - plan.gap, 0), place};
+                }
+            }
+            place += cost_of(job);
+        }
+        __syncthreads();  // both ends are known
+        if (threadIdx.x == blockDim.x - 1 && first_row + blockIdx.y == 0) {
+            Cut cut = shared.cuts[1];
+            cut.job.first_team = (cut.place + plan.gap) * plan.teams / line;
+            cut.job.last_team = (cut.place + cost_of(cut.job) - 1) * plan.teams / line;
+            reinterpret_cast<Job*>(cut_jobs)[team] = cut.step > 0 ? cut.job : Job{};
+        }
+    }
 
     // Calls work(piece) for each piece of this block, in order.
     template <class Work>
     __device__ __forceinline__ void for_each(Work work) const {
-        u32 team_size = ceil_div(plan.job_rows, Br);
-        int team = blockIdx.x / team_size;
-        int first_row = blockIdx.x % team_size * Br;
-        Cut from = reinterpret_cast<const Cut*>(cuts)[team];
-        Cut to = reinterpret_cast<const Cut*>(cuts)[team + 1];
-        for (int n = from.job; n < to.job + (to.step > 0); n++) {
-            Job job = reinterpret_cast<const Job*>(jobs)[n];
-            int begin = n == from.job ? from.step * Bc : 0;
-            int end = n == to.job ? to.step * Bc : max(job.keys, 1);
+        const auto& [from, to] = shared.cuts;
+        for (int n = from.n; n < to.n + (to.step > 0); n++) {
+            Job job = n == from.n ? from.job : job_of(n);
+            int begin = n == from.n ? from.step * Bc : 0;
+            int end = n == to.n ? to.step * Bc : max(job.keys, 1);
             if (first_row < job.rows) {
                 work(Piece{p, plan, job, {p, table + job.b * p.table_row, job.keys}, team, first_row, begin, end});
             }
@@ -431,46 +425,56 @@ struct Share {
 
 MERGE = Kernel(
     r"""
-// A row of blocks takes one job that may have been cut: each job if they are few, else the last job of each team.
-// As in recipe 02, LANES neighbouring threads take a place in the output, here of four columns.
-extern "C" __global__ void merge(const float* partial, const int* jobs, const int* cuts, T* out, Plan plan,
-                                 Problem p) {
+// There is a row of blocks for each cut, with a thread for every 16 bytes of the job's output. A job with many
+// cuts has threads to spare. So, as in recipe 02, several neighbouring lanes then divide its pieces between them.
+extern "C" __global__ void merge(const float* partial, const int* cut_jobs, T* out, Plan plan, Problem p) {
+    constexpr int COLUMNS = Vec<T>::SIZE;
     wait_for_earlier_kernels();
     let_later_kernels_start();
-    bool few = plan.jobs < plan.teams;
-    int n = few ? blockIdx.y : reinterpret_cast<const Cut*>(cuts)[blockIdx.y + 1].job;
-    Job job = n < plan.jobs ? reinterpret_cast<const Job*>(jobs)[n] : Job{};
-    if (job.last_team <= job.first_team || !(few || job.first_team == blockIdx.y)) {
+    Job job = reinterpret_cast<const Job*>(cut_jobs)[blockIdx.y];
+    int cuts = job.last_team - job.first_team;
+    int doublings = min(32 - __clz(cuts / 2), 5);  // until a lane has at most two pieces
+    int lanes = 1 << doublings, lane = threadIdx.x & (lanes - 1);
+    u32 turn = blockIdx.y - job.first_team;
+    if (cuts == 0 || turn >= lanes) {
         return;
     }
-    u32 place = global_thread_id() / LANES;
-    u32 places_per_row = ceil_div(p.dv, 4);
+    u32 place = (i64(turn * gridDim.x + blockIdx.x) * blockDim.x + threadIdx.x) >> doublings;
+    u32 places_per_row = ceil_div(p.dv, COLUMNS);
     int row = min(place / places_per_row, job.rows - 1);  // spare threads stay for the shuffles
-    int column = place % places_per_row * 4;
-
-    float sums[5] = {};  // four of O, and l
+    int column = place % places_per_row * COLUMNS;
+    float sums[COLUMNS + 1] = {};  // of O, and l
     float m = -INFINITY;
     float unused = 0.0f;  // the sum of the weights alone
-#pragma unroll 4
-    for (int team = job.first_team + threadIdx.x % LANES; team <= job.last_team; team += LANES) {
-        const float* from = partial + plan.partial_of(team, team == job.first_team, row);
-        float4 O = *reinterpret_cast<const float4*>(from + column);
-        float2 m_and_l = *reinterpret_cast<const float2*>(from + plan.width - 4);
-        float values[5] = {O.x, O.y, O.z, O.w, m_and_l.y};
-        float w[1] = {m_and_l.x};
+#pragma unroll 2
+    for (int i = 0; i < (cuts + lanes - lane) >> doublings; i++) {
+        const float* from = partial + partial_of(job.first_team + lane + i * lanes, lane + i == 0, row, plan, p);
+        Vec<float> O[] = {Vec<float>::load(from + column), Vec<float>::load(from + column + COLUMNS - 4)};
+        float2 l_and_m = *reinterpret_cast<const float2*>(from + plan.width - 8);
+        float w[1] = {l_and_m.y};
         softmax_step<1>(w, sums, m, unused);
-        for (int x = 0; x < 5; x++) {
-            sums[x] += w[0] * values[x];
+        for (int x = 0; x <= COLUMNS; x++) {
+            sums[x] += w[0] * (x < COLUMNS ? O[x / 4][x % 4] : l_and_m.x);
         }
     }
-    float weight = fast_exp2(m - shift_for(warp_max<LANES>(m)));
-    for (float& sum : sums) {
-        sum = warp_sum<LANES>(weight * sum);
+    for (int distance = 1; distance < lanes; distance *= 2) {
+        float w[1] = {__shfl_xor_sync(ALL_LANES, m, distance)};
+        softmax_step<1>(w, sums, m, unused);
+        for (float& sum : sums) {
+            sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+        }
     }
-    if (threadIdx.x % LANES == 0 && place / places_per_row < job.rows) {
+    float factor = reciprocal_or_zero(sums[COLUMNS]);
+    for (float& sum : sums) {
+        sum *= factor;
+    }
+    if (lane == 0 && place / places_per_row < job.rows) {
         T* to = out + job.offset_of(row, p.out, p) + column;
-        for (int x = 0; x < 4 && column + x < p.dv; x++) {
-            to[x] = T(sums[x] * reciprocal_or_zero(sums[4]));
+        if (p.dv % COLUMNS == 0) {
+            return Vec<T>::pack(sums).store(to);
+        }
+        for (int x = 0; x < COLUMNS && column + x < p.dv; x++) {
+            to[x] = T(sums[x]);
         }
     }
 }
@@ -480,19 +484,22 @@ extern "C" __global__ void merge(const float* partial, const int* jobs, const in
 
 PLAIN = Kernel(
     r"""
-// A block has Br warps, which are those of rung 1.
+// A block has Br warps, which are those of rung 1. It does not let the merge start early: all the merge's blocks
+// would crowd onto the first SMs that fall idle.
 extern "C" __global__ void __launch_bounds__(Br * WARP_SIZE)
-plain(const T* q, const T* pool, const Page* table, const int* jobs, const int* cuts, T* out, float* partial,
-      Plan plan, Problem p) {
+plain(const T* q, const T* pool, const Page* table, const Length* lengths, const Offset* q_offsets,
+      int* cut_jobs, T* out, float* partial, Plan plan, Problem p) {
+    __shared__ Planning planning;
     wait_for_earlier_kernels();
-    let_later_kernels_start();
     int r = uniform_warp_id();
-    Share{p, plan, table, jobs, cuts}.for_each([&](const Piece& piece) {
+    Share share = {p, plan, table, lengths, q_offsets, planning};
+    share.find(cut_jobs);
+    share.for_each([&](const Piece& piece) {
         if (piece.has_row(r)) {
             Sums sums;
             sums.l = piece.initial_sum();
             sums.attend(piece.query(q, r), pool, piece.keys, piece.begin, min(piece.end, piece.end_key(r)), p);
-            Result result = piece.result(r, sums.m, sums.l, Sums::column_of(0) == 0, out, partial);
+            Result result = piece.result(r, sums.m, sums.l, Sums::column_of(0), out, partial);
 #pragma unroll
             for (int x = 0; x < PER_LANE; x++) {
                 result.put(Sums::column_of(x), sums.O[x]);
@@ -501,7 +508,7 @@ plain(const T* q, const T* pool, const Page* table, const int* jobs, const int* 
     });
 }
 """,
-    uses=[ONE_QUERY, PIECES],
+    uses=[ONE_QUERY, SHARE],
 )
 
 # ---- Rung 3: the heads are the rows of an mma ---------------------------------------------------------------
@@ -522,6 +529,7 @@ constexpr int WARPS = 4;
 struct Shared {
     T stages[STAGES][TILE];
     float4 S[WARPS][2][WARP_SIZE];
+    Planning planning;
 };
 
 // Starts to copy keys j to j + 15, unless the piece ends before them. Eight threads take a row, and zeros stand in
@@ -541,16 +549,17 @@ __device__ void start_copy(T* K_j, const T* pool, int j, const Piece& piece) {
 }
 
 extern "C" __global__ void __launch_bounds__(WARPS * WARP_SIZE)
-shared_tile(const T* q, const T* pool, const Page* table, const int* jobs, const int* cuts, T* out, float* partial,
-            Plan plan, Problem p) {
+shared_tile(const T* q, const T* pool, const Page* table, const Length* lengths, const Offset* q_offsets,
+            int* cut_jobs, T* out, float* partial, Plan plan, Problem p) {
     extern __shared__ __align__(128) u8 bytes[];
     Shared& shared = *reinterpret_cast<Shared*>(bytes);
     wait_for_earlier_kernels();
-    let_later_kernels_start();
     int key_columns = warp_id() * (D / WARPS);  // where this warp's quarters begin
     int value_columns = warp_id() * (DV / WARPS);
 
-    Share{p, plan, table, jobs, cuts}.for_each([&](const Piece& piece) {
+    Share share = {p, plan, table, lengths, q_offsets, shared.planning};
+    share.find(cut_jobs);
+    share.for_each([&](const Piece& piece) {
         for (int stage = 0; stage < STAGES - 1; stage++) {
             start_copy(shared.stages[stage], pool, piece.begin + stage * Bc, piece);
         }
@@ -616,289 +625,306 @@ shared_tile(const T* q, const T* pool, const Page* table, const int* jobs, const
 
 #pragma unroll
         for (int r = 0; r < 2; r++) {
-            bool first = value_columns + column_of(0) == 0;
-            Result result = piece.result(row_of(r), m[r], warp_sum<4>(l[r]), first, out, partial);
-#pragma unroll
-            for (int x = 0; x < DV / WARPS / 4; x += 2) {
-                result.put_pair(value_columns + column_of(x), O[r][x], O[r][x + 1]);
-            }
+            int column = value_columns + column_of(0);
+            Result result = piece.result(row_of(r), m[r], warp_sum<4>(l[r]), column / 2, out, partial);
+            result.put_pairs<DV / WARPS / 8, 2>(column, O[r]);
         }
         __syncthreads();  // all warps are done with the stages, which the next piece fills
     });
 }
 """,
-    uses=[decode.FRAGMENTS, PIECES],
+    uses=[decode.FRAGMENTS, SHARE],
 )
 
 # ---- Rungs 4 and 5: one warpgroup scores, and two sum the values --------------------------------------------
 # Rung 4. With many heads, mma is the limit, and so is reading each tile from L2 for every 16 rows. wgmma takes 64
-# rows, but then O [64, 512] is half of all the registers in an SM. So two warpgroups hold 256 columns each, and
-# a third computes the scores and the softmax for both. A thread holds the same rows and keys in all three, so P
-# passes from thread t of the scorer to thread t of the others, with no change of layout.
+# rows, but then O [64, 512] is half of an SM's registers. So two warpgroups hold 256 columns each, and a third
+# computes the scores and the softmax for both. With 16 heads, memory already limits rung 3, so this gains little.
 #
-# Q and two tiles of 64 keys fill the shared memory. Two slots make a short ring, so no part of a tile is held for
-# longer than it must be: the scorer starts on each panel as it lands, and each half is refilled on its own.
+# Shared memory holds three tiles of 64 keys and little else, so nearly all of Q stays in the scorer's registers.
+# Its last 80 columns do not fit there. They lie transposed, since 80 columns would take two panels. P overwrites
+# the panel of k_R, which only the scores need. No registers are left for a producer either: the scorer orders the
+# first three tiles of a piece, and half 0 orders each later one as soon as a slot is free.
 #
-#      panel    0   1   2   3 | 4   5   6   7   8         The scorer reads all nine, starting from panel 4.
-#               half 0 of V   | half 1 of V   | k_R       Panel 8 is refilled together with half 1.
+#      panel    0   1   2   3 | 4   5   6   7 | 8
+#               half 0 of V   | half 1 of V   | k_R, then P
 #
 # Rung 5 (STAGGERED). In rung 4 all three warpgroups start their products as soon as P is ready, and the tensor
-# cores have nothing to do during the next softmax. So hold half 0 back until the next scores are under way:
+# cores idle during the next softmax. So hold P V back until the next scores are nearly done. This too gains little
+# when memory is the limit.
 #
-#      tensor cores   | Q K_j, and half 1 of P V_j-1 | half 0 of P V_j-1 | Q K_j+1, and half 1 of P V_j |
-#      scorer         | waits                        | softmax j         | waits                        |
-#
-# That leaves less time to refill half 0, too little for a trip to memory. So the team's blocks take turns to
-# prefetch the tiles into L2, AHEAD steps early. When memory is the limit, none of this helps, and rung 4 is used.
+#      tensor cores   | Q K_j | P V_j-1   | Q K_j+1 | P V_j       |
+#      scorer         | waits | softmax j | waits   | softmax j+1 |
 
 SPECIALISED = Kernel(
     r"""
 constexpr int PANELS = D / PANEL;
-constexpr int HALF = PARTS * DV / PANEL;         // panels. A half of O is PARTS wgmmas wide, each of DV columns.
-constexpr int SCORER = 1, TURN = 2, HALVES = 3;  // named barriers; each half has its own
+constexpr int HELD = D - Q_END;  // the columns of Q that are in registers
+constexpr int SCORER = 1;        // a named barrier
 
-struct Shared {
-    Tile<Br> Q;
-    Tile<Bc> K[SLOTS];
-    uint4 P[Bc / STEP][WARPGROUP_SIZE];
-    float4 notes[WARPGROUP_SIZE];  // on a thread's two rows: with P, alpha; after a piece's last step, m and l
-    Ring<1> mail;                  // guards P and the notes
-    Mbarrier full[SLOTS][PANELS], empty[SLOTS][2];
+// Tile n uses slot n % SLOTS, and passes through these stages there. Each has a barrier for every slot.
+struct Stage {
+    Mbarrier slots[SLOTS];
+
+    __device__ void await(u32 n) {
+        slots[n % SLOTS].wait(n / SLOTS % 2);
+    }
+    __device__ void announce(u32 n) {
+        __syncwarp();  // lane 0 speaks for the warp
+        if (lane_id() == 0) {
+            slots[n % SLOTS].arrive();
+        }
+    }
 };
 
-// One warp keeps one half of the slots full. A tile is made of boxes of BOX rows, as in recipe 23.
-template <int FIRST, int END>
-__device__ void produce(Shared& shared, const Share& share, const TensorMap& map, const T* pool) {
-    u32 n = 0;
-    share.for_each([&](const Piece& piece) {
-        for (u32 j = piece.begin; j < piece.end; j += Bc, n++) {
-            int page = clamp(piece.keys.page_of(j + lane_id() % (Bc / BOX) * BOX), -1, share.p.pages);
-            int pages[Bc / BOX];
-#pragma unroll
-            for (int box = 0; box < Bc / BOX; box++) {
-                pages[box] = __shfl_sync(ALL_LANES, page, box);
-            }
-            shared.empty[n % SLOTS][FIRST > 0].wait((n / SLOTS % 2) ^ 1);
-            if (elect_one()) {
-#pragma unroll 1
-                for (int panel = FIRST; panel < END; panel++) {
-                    Mbarrier& full = shared.full[n % SLOTS][panel];
-                    full.arrive_expecting(Bc * ROW_BYTES);
-#pragma unroll
-                    for (int row = 0; row < Bc; row += BOX) {
-                        T* to = &shared.K[n % SLOTS].panels[panel][row * PANEL];
-                        tma_load(to, map, full, panel * PANEL, (j + row) % PAGE_SIZE, 0, pages[row / BOX]);
-                    }
-                }
-            }
-            __syncwarp();  // no lane falls a lap behind the one that gives the orders
-#if STAGGERED
-            u32 later = j + AHEAD * Bc;
-            bool my_turn = later / Bc % ceil_div(piece.job.rows, Br) == piece.first_row / Br;
-            if (FIRST > 0 && my_turn && later < piece.end) {
-                for (int row = lane_id(); row < Bc; row += WARP_SIZE) {
-                    const T* key = piece.keys.row(pool, later + row);
-                    for (int column = 0; key && column < share.p.d; column += PANEL) {
-                        prefetch_to_l2(key + column);
-                    }
-                }
-            }
-#endif
+struct Shared {
+    Tile<Bc> K[SLOTS];
+    union {
+        Tile<Q_END, Br> Q_end;
+        float4 totals[Br / 2];  // m and l, after a piece's last scores
+    };
+    float2 alpha[SLOTS][Br / 2];  // like the totals, for each pair of rows that four lanes share
+    Planning planning;
+    Stage loaded, scored, weighed, summed;
+
+    __device__ Tile<Br, PANEL>& P(u32 n) {
+        return reinterpret_cast<Tile<Br, PANEL>*>(&K[n % SLOTS])[PANELS - 1];
+    }
+    // Waits for the tile that had the slot before tile n. A new barrier lets the first lap pass.
+    __device__ Tile<Bc>& claim(u32 n) {
+        summed.await(n + SLOTS);
+        return K[n % SLOTS];
+    }
+};
+
+// A warpgroup orders the tile from key j on, if the piece has it. A tile is made of boxes of BOX rows, as in
+// recipe 23, and each warp takes every fourth box.
+__device__ void order(Shared& shared, const TensorMap& map, const Piece& piece, u32 j, u32 n, u32 warp) {
+    constexpr int BOXES = Bc / BOX;  // in a panel
+    int pages[ceil_div(BOXES, 4)];
+    for (int i = 0; i < BOXES; i += 4) {
+        pages[i / 4] = clamp(piece.keys.page_of(j + (i + warp) % BOXES * BOX), -1, piece.p.pages);
+    }
+    T* first = shared.claim(n).panels[0] + warp * BOX * PANEL;
+    Mbarrier& loaded = shared.loaded.slots[n % SLOTS];
+    if (j < piece.end && elect_one()) {
+        if (warp == 0) {
+            loaded.arrive_expecting(sizeof(Tile<Bc>));
         }
-    });
+#pragma unroll 2
+        for (int i = 0; i < PANELS * BOXES; i += 4) {
+            if (int panel = i / BOXES + warp / BOXES; panel < PANELS) {
+                int row = (j + (i % BOXES + warp) % BOXES * BOX) % PAGE_SIZE;
+                tma_stream(first + i * BOX * PANEL, map, loaded, panel * PANEL, row, 0, pages[i % BOXES / 4]);
+            }
+        }
+    }
+    __syncwarp();  // the lanes go on together, as wgmma needs
 }
 
-// Any number of heads may share a tile, which no box of TMA could describe. Eight threads copy each row.
-__device__ void start_queries(Tile<Br>& Q, const T* q, const Piece& piece, int thread) {
-    for (int row = thread / 8; row < Br; row += WARPGROUP_SIZE / 8) {
-        const T* query = piece.query(q, piece.has_row(row) ? row : 0);
+// Any number of heads may share a tile, which no box of TMA could describe. Eight lanes copy each row of a strip.
+__device__ void start_queries(Tile<Br>& Q, const T* q, const Piece& piece, int strip) {
+    i64 offset = piece.has_row(strip + lane_id()) ? piece.query(q, strip + lane_id()) - q : 0;
+#pragma unroll 1
+    for (int row = strip + lane_id() / 8; row < strip + STRIP; row += 4) {
+        const T* query = q + __shfl_sync(ALL_LANES, offset, row - strip);
+        int columns = piece.has_row(row) ? piece.p.d : 0;
 #pragma unroll
         for (int panel = 0; panel < PANELS; panel++) {
-            int column = panel * PANEL + thread % 8 * CHUNK;
-            bool valid = piece.has_row(row) && column < piece.p.d;
-            cp_async(Q.panels[panel] + row * PANEL + (thread ^ row) % 8 * CHUNK, query + column, valid);
+            int c = panel * PANEL + lane_id() % 8 * CHUNK;
+            cp_async(Q.panels[panel] + row * PANEL + (lane_id() ^ row) % 8 * CHUNK, query + c, c < columns);
         }
     }
     cp_async_commit();
 }
 
-__device__ void score_keys(Shared& shared, const Share& share, const T* q, int thread) {
+__device__ void score_keys(Shared& shared, const Share& share, const TensorMap& map, const T* q, int warp) {
     float scale_log2 = share.p.mask.scale * LOG2_E;
-    u32 n = 0, sent = 0;
-    Scores S = {};
-    auto post = [&](Mbarrier& ready, float4 notes) {
-        shared.notes[thread] = notes;
-        ready.arrive();
-        sent++;
-    };
+    int strip = warp * STRIP;
+    u32 n = 0;
     share.for_each([&](const Piece& piece) {
-        named_barrier_sync(SCORER, WARPGROUP_SIZE);  // all four warps are done with the last piece's Q
-        start_queries(shared.Q, q, piece, thread);
+        prefetch_to_l2(piece.keys.table + piece.begin / PAGE_SIZE * share.p.table_column);
+        Tile<Br>& staging = shared.claim(n + 2);  // Q passes through the third slot
+        start_queries(staging, q, piece, strip);
+        order(shared, map, piece, piece.begin, n, warp);
+        order(shared, map, piece, piece.begin + Bc, n + 1, warp);
         Softmax softmax;
         softmax.l[0] = softmax.l[1] = piece.initial_sum();
-        int row = thread / WARP_SIZE * STRIP + lane_id() / 4;
-        int end_key[2] = {piece.end_key(row), piece.end_key(row + 8)};
-        int seen_by_all = piece.end_key(0);
+        int end_key[2] = {piece.end_key(strip + lane_id() / 4), piece.end_key(strip + lane_id() / 4 + 8)};
         cp_async_wait<0>();
+        __syncwarp();  // this warp's queries have arrived
+        u32 Q[D / STEP][4];
+#pragma unroll
+        for (int c = 0; c < D; c += STEP) {
+            ldmatrix(Q[c / STEP], staging.square_at(strip, c));
+            wgmma_settle(Q[c / STEP]);
+            if (auto& a = Q[c / STEP]; c >= HELD) {
+                stmatrix_transposed(shared.Q_end.square_at(c - HELD, strip), {a[0], a[2], a[1], a[3]});
+            }
+        }
         fence_for_async_units();
-        named_barrier_sync(SCORER, WARPGROUP_SIZE);  // Q is whole
+        named_barrier_sync(SCORER, WARPGROUP_SIZE);  // Q_end is whole, and the third slot is free
+        order(shared, map, piece, piece.begin + 2 * Bc, n + 2, warp);
 
         for (int j = piece.begin; j < piece.end; j += Bc, n++) {
-            u64 Q_i = wgmma_descriptor(&shared.Q);
-            u64 K_j = wgmma_advance(wgmma_descriptor(shared.K), n % SLOTS * sizeof(Tile<Bc>));
+            Scores S;
+            u64 K_j = wgmma_descriptor(&shared.K[n % SLOTS]);
+            shared.loaded.await(n);
+            wgmma_fence();
 #pragma unroll
-            for (int i = 0; i < PANELS; i++) {
-                int panel = (HALF + i) % PANELS;
-                shared.full[n % SLOTS][panel].wait(n / SLOTS % 2);
-                wgmma_fence();
-#pragma unroll
-                for (int c = panel * PANEL; c < (panel + 1) * PANEL; c += STEP) {
-                    wgmma<T>(S, step_at<Br>(Q_i, c), step_at<Bc>(K_j, c), c != HALF * PANEL);
+            for (int c = 0; c < D; c += STEP) {
+                if (c < HELD) {
+                    wgmma<T>(S, Q[c / STEP], step_at<Bc>(K_j, c), c > 0);
+                } else {
+                    u64 Q_c = wgmma_advance(wgmma_descriptor(&shared.Q_end), (c - HELD) * ROW_BYTES);
+                    wgmma_a_along_m(T(), S, Q_c, step_at<Bc>(K_j, c));
                 }
-                wgmma_commit();
             }
+            wgmma_commit();
 #if STAGGERED
-            if (j > piece.begin) {
-                named_barrier_arrive(TURN, 2 * WARPGROUP_SIZE);
-            }
+            shared.scored.announce(n);
 #endif
             wgmma_wait<0>();
             wgmma_settle(S);
+            named_barrier_sync(SCORER, WARPGROUP_SIZE);  // all four warps are done with the keys
 
-            if (j + Bc > seen_by_all) {  // only in the last tiles
+            if (j + Bc > end_key[0]) {  // only in the last tiles
 #pragma unroll
                 for (int x = 0; x < Bc / 2; x++) {
-                    S[x] = j + lane_id() % 4 * 2 + column_of(x) < end_key[row_of(x)] ? S[x] : -INFINITY;
+                    S[x] = column_of(x) < end_key[row_of(x)] - j - lane_id() % 4 * 2 ? S[x] : -INFINITY;
                 }
             }
             softmax.alpha[0] = softmax.alpha[1] = 1.0f;
             softmax.step(S, scale_log2);
             Weights P;
             round_weights(P, S);
-            Mbarrier& ready = shared.mail.claim(sent);
 #pragma unroll
-            for (int k = 0; k < Bc / STEP; k++) {
-                shared.P[k][thread] = make_uint4(P[k][0], P[k][1], P[k][2], P[k][3]);
+            for (int key = 0; key < Bc; key += STEP) {
+                stmatrix(shared.P(n).square_at(strip, key), P[key / STEP]);
             }
-            post(ready, make_float4(softmax.alpha[0], softmax.alpha[1], 0.0f, 0.0f));
+            shared.alpha[n % SLOTS][threadIdx.x / 4] = make_float2(softmax.alpha[0], softmax.alpha[1]);
+            if (j + Bc >= piece.end) {
+                shared.totals[threadIdx.x / 4] = {softmax.m[0] * scale_log2, softmax.m[1] * scale_log2,
+                                                  warp_sum<4>(softmax.l[0]), warp_sum<4>(softmax.l[1])};
+                auto& V_j = reinterpret_cast<Tile<Bc, 2 * DV>&>(shared.K[n % SLOTS]);  // TMA fetches whole boxes,
+                V_j.fill_rows(clamp(piece.job.keys - j, strip, Bc), strip + STRIP);    // and 0 * NaN is NaN
+            }
+            fence_for_async_units();
+            shared.weighed.announce(n);
         }
-        auto &m = softmax.m, &l = softmax.l;
-        float4 totals = make_float4(m[0] * scale_log2, m[1] * scale_log2, warp_sum<4>(l[0]), warp_sum<4>(l[1]));
-        post(shared.mail.claim(sent), totals);
     });
 }
 
-__device__ void sum_values(Shared& shared, const Share& share, T* out, float* partial, int half, int thread) {
-    u32 n = 0, received = 0;
-    Outputs O[PARTS] = {};
-    int strip = thread / WARP_SIZE * STRIP;
-    auto take_notes = [&] {
-        float4 notes = shared.notes[thread];
-        __syncwarp();  // every lane has read its mail
-        shared.mail.release(received++);
-        return notes;
-    };
+__device__ void sum_values(Shared& shared, const Share& share, const TensorMap& map, T* out, float* partial,
+                           int side, int warp) {
+    int pair = threadIdx.x % WARPGROUP_SIZE / 4;
+    u32 n = 0;
+    Outputs O = {};
     share.for_each([&](const Piece& piece) {
-        for (int j = piece.begin; j < piece.end; j += Bc, n++) {
-            Weights P;
-            shared.mail.await(received);
-#pragma unroll
-            for (int k = 0; k < Bc / STEP; k++) {
-                uint4 words = shared.P[k][thread];
-                memcpy(P[k], &words, sizeof(words));
-                wgmma_settle(P[k]);
-            }
-            float4 alpha = take_notes();
+        for (int j = piece.begin;; j += Bc, n++) {
+            shared.weighed.await(n);
+            float2 alpha = shared.alpha[n % SLOTS][pair];
             if (__any_sync(ALL_LANES, alpha.x != 1.0f || alpha.y != 1.0f)) {
 #pragma unroll
-                for (int x = 0; x < PARTS * DV / 2; x++) {
-                    O[x / (DV / 2)][x % (DV / 2)] *= row_of(x) ? alpha.y : alpha.x;
+                for (int x = 0; x < DV / 2; x++) {
+                    O[x] *= row_of(x) ? alpha.y : alpha.x;
                 }
             }
-            auto V_j = reinterpret_cast<Tile<Bc, DV>*>(&shared.K[n % SLOTS]) + half * PARTS;
-            if (int keys = piece.job.keys - j; keys < Bc) {  // TMA fetches whole boxes, and 0 * NaN is NaN
-                reinterpret_cast<Tile<Bc, PARTS * DV>*>(V_j)->fill_rows(max(keys, strip), strip + STRIP);
-                named_barrier_sync(HALVES + half, WARPGROUP_SIZE);  // the rows past the end are zeros
-            }
+            u64 P = wgmma_descriptor(&shared.P(n));
+            u64 V_j = wgmma_descriptor(shared.K[n % SLOTS].panels[side * DV / PANEL], Bc * ROW_BYTES);
 #if STAGGERED
-            if (half == 0 && j + Bc < piece.end) {
-                named_barrier_sync(TURN, 2 * WARPGROUP_SIZE);  // the next scores are under way
+            if (j + Bc < piece.end) {
+                shared.scored.await(n + 1);
             }
 #endif
-            wgmma_settle(O[0]);
-            wgmma_settle(O[PARTS - 1]);
+            wgmma_settle(O);
+            wgmma_fence();
 #pragma unroll
-            for (int part = 0; part < PARTS; part++) {
-                start_values(O[part], P, V_j, part, j == piece.begin);
+            for (int k = 0; k < Bc; k += STEP) {
+                wgmma<T, true>(O, step_at<Br>(P, k), wgmma_advance(V_j, k * ROW_BYTES), k > 0 || j > piece.begin);
             }
+            wgmma_commit();
             wgmma_wait<0>();
-            wgmma_settle(O[0]);
-            wgmma_settle(O[PARTS - 1]);
-            if (lane_id() == 0) {
-                shared.empty[n % SLOTS][half].arrive();
+            wgmma_settle(O);
+            if (j + Bc >= piece.end) {
+                break;
+            }
+            shared.summed.announce(n);
+            if (side == 0) {
+                order(shared, map, piece, j + SLOTS * Bc, n + SLOTS, warp);
             }
         }
-
-        shared.mail.await(received);
-        float4 totals = take_notes();
-        int column = half * PARTS * DV + lane_id() % 4 * 2;
+        auto totals = Vec<float>::load(&shared.totals[pair].x);
+        shared.summed.announce(n++);  // only now may the next piece's Q overwrite the totals
+        int column = side * DV + lane_id() % 4 * 2;
 #pragma unroll
         for (int r = 0; r < 2; r++) {
-            float m = r ? totals.y : totals.x;
-            float l = r ? totals.w : totals.z;
-            Result result = piece.result(strip + lane_id() / 4 + 8 * r, m, l, column == 0, out, partial);
-#pragma unroll
-            for (int x = 2 * r; x < PARTS * DV / 2; x += 4) {
-                const float* pair = &O[x / (DV / 2)][x % (DV / 2)];
-                result.put_pair(column + column_of(x), pair[0], pair[1]);
-            }
+            int row = warp * STRIP + lane_id() / 4 + 8 * r;
+            Result result = piece.result(row, totals[r], totals[2 + r], column / 2, out, partial);
+            result.put_pairs<DV / 8, 4>(column, O + 2 * r);
         }
     });
 }
 
-extern "C" __global__ void __launch_bounds__(4 * WARPGROUP_SIZE, 1)
-specialised(const __grid_constant__ TensorMap map, const T* q, const T* pool, const Page* table, const int* jobs,
-            const int* cuts, T* out, float* partial, Plan plan, Problem p) {
+extern "C" __global__ void __launch_bounds__(3 * WARPGROUP_SIZE, 1)
+specialised(const __grid_constant__ TensorMap map, const T* q, const Page* table, const Length* lengths,
+            const Offset* q_offsets, int* cut_jobs, T* out, float* partial, Plan plan, Problem p) {
     extern __shared__ __align__(1024) u8 bytes[];
     Shared& shared = *reinterpret_cast<Shared*>(bytes);
-    if (threadIdx.x == 0) {
+    if (threadIdx.x == WARPGROUP_SIZE) {  // beside the planning, whose barriers publish this
         tma_prefetch_map(map);
-        shared.mail.init(WARPGROUP_SIZE, 8);
         for (int slot = 0; slot < SLOTS; slot++) {
-            for (Mbarrier& full : shared.full[slot]) {
-                full.init(1);
-            }
-            shared.empty[slot][0].init(4);
-            shared.empty[slot][1].init(4);
+            shared.loaded.slots[slot].init(1);
+            shared.scored.slots[slot].init(4);
+            shared.weighed.slots[slot].init(4);
+            shared.summed.slots[slot].init(8);
         }
         fence_for_async_units();
     }
-    __syncthreads();  // the barriers are set up
+    Share share = {p, plan, table, lengths, q_offsets, shared.planning};
     wait_for_earlier_kernels();
-    let_later_kernels_start();
+    share.find(cut_jobs);
 
-    Share share = {p, plan, table, jobs, cuts};
-    int thread = threadIdx.x % WARPGROUP_SIZE;
-    if (int group = warpgroup_id(); group == 0) {  // the four groups share 512 registers per thread
-        shrink_registers<56>();
-        if (int warp = uniform_warp_id(); warp == 0) {
-            produce<HALF, PANELS>(shared, share, map, pool);
-        } else if (warp == 1) {
-            produce<0, HALF>(shared, share, map, pool);
-        }
-    } else if (group == 1) {
-        shrink_registers<104>();
-        score_keys(shared, share, q, thread);
+    int warp = u32(uniform_warp_id()) % 4;
+    if (int group = warpgroup_id(); group == 0) {  // each group starts with 168 registers per thread
+        grow_registers<184>();
+        score_keys(shared, share, map, q, warp);
     } else {
-        grow_registers<176>();
-        sum_values(shared, share, out, partial, group - 2, thread);
+        shrink_registers<160>();
+        sum_values(shared, share, map, out, partial, group - 1, warp);
     }
 }
 """,
-    uses=[hopper.CONSUMER, PIECES],
+    uses=[hopper.SOFTMAX, SHARE],
 )
 
 # ---- The recipe's function: the launches, and the choice of a rung ------------------------------------------
+
+
+class Latents(NamedTuple):
+    """The arguments of every rung. q is [B, Hq, Nq, d].
+
+    In a server's step, the sequences have different numbers of queries. Then q is [1, Hq, tokens, d], and the
+    queries of sequence b are its rows from q_offsets[b] up to q_offsets[b + 1].
+    """
+
+    q: Tensor
+    pages: Tensor
+    block_table: Tensor
+    lengths: Tensor
+    dv: int
+    scale: float
+    q_offsets: Tensor | None = None
+    token_major: bool = False  # the output lies in memory as [B, Nq, Hq, dv]
+
+    @property
+    def capacity(self) -> int:
+        return self.block_table.shape[1] * self.pages.shape[1]
+
+    @property
+    def page_size(self) -> int:
+        """As the kernels see it. A sequence's only page might as well be endless, which saves compiling."""
+        return max(self.pages.shape[1], 1) if self.block_table.shape[1] > 1 else paging.MAX_KEYS
 
 
 def prepare(a: Latents) -> tuple[Tensor, tuple[object, ...], dict[str, Any]]:
@@ -933,10 +959,11 @@ def naive(a: Latents) -> Tensor:
     return out
 
 
-SMALL_BLOCK = 256  # threads of the plan and of the merge
+SMALL_BLOCK = 256  # threads of the merge
 TEAM = 4  # the most blocks in a team, unless one token's heads need more
-GAP_STEPS = 2  # starting a job takes about as long as this many steps
-LEAST_KEYS = 128  # of a share: a shorter one costs more in the merge than it saves
+GAP_STEPS = 3  # starting a job takes about as long as this many steps
+LEAST_KEYS = 64  # of a share: a shorter one costs more in the merge than it saves
+SPARE_TEAMS = 1 / 32  # the fraction that may stay idle, so that sequences of equal length are all cut alike
 
 
 @lru_cache(maxsize=4096)
@@ -953,35 +980,26 @@ def job_rows(a: Latents, Br: int) -> int:
 
 
 def attend(a: Latents, launch: Callable[..., None], Br: int, Bc: int, blocks_per_sm: int) -> Tensor:
-    """The plan, then launch(blocks, arguments from the table on, **defines), then the merge."""
+    """launch(blocks, arguments from the table on, **defines), and then the merge."""
     (out, problem, defines), device, packed = prepare(a), a.q.device, a.q_offsets is not None
     (_, Hq, Nq, _), B, rows = a.q.shape, len(a.lengths), job_rows(a, Br)
     tokens, team_size, least = rows // Hq, ceil_div(rows, Br), GAP_STEPS + LEAST_KEYS // Bc
-    count = Nq // tokens + B + 2 if packed else B * ceil_div(Nq, tokens)
-    longest_line = count * (GAP_STEPS + max(ceil_div(a.capacity, Bc), 1))
-    teams = max(min(blocks_per_sm * card_of(device).sm_count // team_size, ceil_div(longest_line, least)), 1)
-    plan = count, teams, rows, 4 * ceil_div(a.dv, 4) + 4
-    jobs, cuts = empty((count, 8), torch.int32, device), empty((teams + 1, 2), torch.int32, device)
-    partials = empty((teams, 2, *plan[2:]), torch.float32, device) if teams > 1 else None
+    jobs = Nq // tokens + B + 2 if packed else B * ceil_div(Nq, tokens)
+    longest_line = jobs * (GAP_STEPS + max(ceil_div(a.capacity, Bc), 1))
+    teams = max(min(blocks_per_sm * card_of(device).sm_count // team_size, longest_line // least), 1)
+    if not packed and teams % jobs <= SPARE_TEAMS * teams:
+        teams -= teams % jobs
+    width = 8 * ceil_div(a.dv, 8) + 8  # whole sectors of 32 bytes
+    plan = jobs, ceil_div(Nq, tokens), tokens, teams, team_size, GAP_STEPS, least, width
+    cut_jobs = empty((teams, 8), torch.int32, device)
+    partials = empty((teams, 2, rows, width), torch.float32, device) if teams > 1 else None
 
-    indices = {"Length": a.lengths.dtype, "Offset": torch.int32 if a.q_offsets is None else a.q_offsets.dtype}
-    arguments = a.lengths, a.q_offsets, jobs, cuts, Bc, GAP_STEPS, least, plan, problem
-    PLAN(
-        1,
-        SMALL_BLOCK,
-        arguments,
-        early=True,
-        PACKED=packed,
-        PACKED_TOKENS=packed * tokens,
-        CAPPED=False,
-        **indices,
-    )
-    launch(teams * team_size, (a.block_table, jobs, cuts, out, partials, plan, problem), Bc=Bc, **defines)
+    defines |= {"Length": a.lengths.dtype, "Offset": torch.int32 if a.q_offsets is None else a.q_offsets.dtype}
+    rest = a.block_table, a.lengths, a.q_offsets, cut_jobs, out, partials, plan, problem
+    launch(teams * team_size, rest, Bc=Bc, PACKED=packed, PACKED_TOKENS=packed * tokens, **defines)
     if teams > 1:
-        lanes = 1 if teams <= 8 * count else 8
-        grid = ceil_div(rows * ceil_div(a.dv, 4) * lanes, SMALL_BLOCK), min(count, teams - 1)
-        sums = partials, jobs, cuts, out, plan, problem
-        MERGE(grid, SMALL_BLOCK, sums, early=True, T=out.dtype, LANES=lanes, CAPPED=False)
+        grid = ceil_div(rows * ceil_div(a.dv * out.element_size(), 16), SMALL_BLOCK), teams - 1
+        MERGE(grid, SMALL_BLOCK, (partials, cut_jobs, out, plan, problem), early=True, T=out.dtype, CAPPED=False)
     return out
 
 
@@ -996,8 +1014,8 @@ def plain(a: Latents) -> Tensor:
 
 
 MOST_VALUES = 512  # columns of O that the registers hold
-MMA_WIDEST, MMA_STAGES, MMA_BLOCKS_PER_SM = 768, 3, 2
-SCORE_BYTES = 4096  # in which the four warps add up S
+MMA_WIDEST, MMA_STAGES, MMA_BLOCKS_PER_SM = 768, 3, 3
+SCORE_BYTES = 4096 + 128  # in which the four warps add up S, and plan
 
 
 def why_not_mma(a: Latents, widest: int = MMA_WIDEST) -> str | None:
@@ -1023,11 +1041,9 @@ def shared_tile(a: Latents) -> Tensor:
     return attend(a, launch, decode.MMA_ROWS, decode.MMA_KEYS, min(MMA_BLOCKS_PER_SM, limit // shared))
 
 
-WGMMA_WIDEST, WGMMA_KEYS, SLOTS = 576, 64, 2
-WGMMA_COLUMNS = 128  # with 512 threads in a block, the assembler refuses a wgmma of 256
+WGMMA_WIDEST, WGMMA_KEYS, SLOTS = 576, 64, 3
+Q_END = 80  # columns of Q that the scorer has no registers for
 LEAST_BOX = 8  # rows: the swizzle's period
-AHEAD = 2
-MAIL_BYTES = 10 * 1024  # P and the notes
 
 
 def why_not_wgmma(a: Latents) -> str | None:
@@ -1043,17 +1059,15 @@ def why_not_wgmma(a: Latents) -> str | None:
 def specialised(a: Latents, staggered: bool) -> Tensor:
     if reason := why_not_wgmma(a):
         raise Unsupported(reason)
-    parts, box = ceil_div(a.dv, 2 * WGMMA_COLUMNS), math.gcd(a.page_size, WGMMA_KEYS)
-    D = max(64 * ceil_div(a.q.shape[3], 64), 2 * parts * WGMMA_COLUMNS)
-    shared = (hopper.Br + SLOTS * WGMMA_KEYS) * D * a.q.element_size() + MAIL_BYTES + hopper.BARRIER_BYTES
+    box = math.gcd(a.page_size, hopper.STRIP) if a.page_size % WGMMA_KEYS else WGMMA_KEYS
+    DV = hopper.PANEL * ceil_div(a.dv, 2 * hopper.PANEL)
+    D = max(hopper.PANEL * ceil_div(a.q.shape[3], hopper.PANEL), 2 * DV + hopper.PANEL)  # P needs a panel after V
+    shared = (SLOTS * WGMMA_KEYS * D + hopper.Br * Q_END) * a.q.element_size() + hopper.BARRIER_BYTES
 
     def launch(blocks: int, rest: tuple[object, ...], **defines: Any) -> None:
-        arguments = TensorMap(a.pages[:, None], (1, 1, box, hopper.PANEL)), a.q, a.pages, *rest
-        defines |= {"D": D, "DV": WGMMA_COLUMNS, "PARTS": parts, "BOX": box, "SLOTS": SLOTS}
-        defines |= {"STAGGERED": staggered, "AHEAD": AHEAD}
-        SPECIALISED(
-            blocks, 4 * hopper.WARPGROUP_SIZE, arguments, shared, early=True, CONSUMERS=2, **defines | hopper.BEST
-        )
+        arguments = TensorMap(a.pages[:, None], (1, 1, box, hopper.PANEL)), a.q, *rest
+        defines |= {"D": D, "DV": DV, "Q_END": Q_END, "BOX": box, "SLOTS": SLOTS, "STAGGERED": staggered}
+        SPECIALISED(blocks, 3 * hopper.WARPGROUP_SIZE, arguments, shared, early=True, LAZY=True, **defines)
 
     return attend(a, launch, hopper.Br, WGMMA_KEYS, blocks_per_sm=1)
 
@@ -1096,7 +1110,7 @@ def best_rung(a: Latents) -> Tensor:
     if a.q.numel() == 0:
         return prepare(a)[0]
     if not why_not_wgmma(a):
-        return specialised(a, staggered=job_rows(a, hopper.Br) > hopper.Br)
+        return specialised(a, staggered=True)
     return plain(a) if why_not_mma(a) else shared_tile(a)
 
 
@@ -1511,7 +1525,7 @@ LADDER = Ladder(
         Rung("planned", "equal shares of all the keys", plain),
         Rung("mma", "16 heads share a tile", shared_tile),
         Rung("wgmma", "a scorer, and two halves of O", partial(specialised, staggered=False)),
-        Rung("staggered", "one half covers the softmax", partial(specialised, staggered=True)),
+        Rung("staggered", "P V covers the softmax", partial(specialised, staggered=True)),
     ],
     peers=[
         *map(torch_peer, eager_and_compiled(two_products)),

@@ -169,6 +169,16 @@ __device__ inline void tma_stream(void* to, const void* from, int bytes, Mbarrie
                  : "memory");
 }
 
+// The same for a box of a tensor.
+__device__ inline void tma_stream(void* to, const TensorMap& map, Mbarrier& done, int x, int y, int z, int w) {
+    asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+                 " cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1, {%3, %4, %5, %6}], [%2], policy; }"
+                 :
+                 : "r"(shared_address(to)), "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "r"(z), "r"(w)
+                 : "memory");
+}
+
 // One read of global memory, delivered to `to` and counted on `done` in each of the cluster's first `blocks`.
 __device__ inline void tma_multicast(void* to, const TensorMap& map, Mbarrier& done, int x, int y, int blocks) {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
@@ -266,6 +276,27 @@ template <class E, bool B_ALONG_N = false, class Sum, int HALF_N, class A>
 __device__ inline void wgmma(Sum (&d)[HALF_N], const A& a, u64 b, bool accumulate = true) {
     wgmma_form<B_ALONG_N>(E(), d, a, b, accumulate);
 }
+
+// D[64 x 64] += A B, where A lies transposed: its 64 rows run along each line of 128 bytes, and a step is 16 lines.
+#define EIGHT_SUMS(i) \
+    "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), \
+        "+f"(d[i + 7])
+#define WGMMA_A_ALONG_M(types) \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." types \
+                 " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20," \
+                 " %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, %32, %33, 1, 1, 1, 1, 0;" \
+                 : EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24) \
+                 : "l"(a), "l"(b))
+
+__device__ inline void wgmma_a_along_m(half, float (&d)[32], u64 a, u64 b) {
+    WGMMA_A_ALONG_M("f16.f16");
+}
+
+__device__ inline void wgmma_a_along_m(bfloat16, float (&d)[32], u64 a, u64 b) {
+    WGMMA_A_ALONG_M("bf16.bf16");
+}
+#undef WGMMA_A_ALONG_M
+#undef EIGHT_SUMS
 
 __device__ inline void wgmma_fence() {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");

@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 
 import kernel_cookbook as kc
 from kernel_cookbook import book
@@ -64,6 +63,7 @@ def public(a):
     [
         ([0, 3, 17], 3, 1),
         ([330], 3, 2),  # one job, in several pieces
+        ([1500], 3, 1),  # and in so many that the merge divides them between lanes
         (
             [1, 66, 64],
             35,
@@ -113,12 +113,39 @@ def test_large_scores_that_keep_rising(rung, device):
     assert (rung(a) == 500).all()
 
 
-def plan_of(a, **launch):
-    """The jobs and the cuts that the device makes, and the number of teams."""
+LIST_PIECES = kc.Kernel(
+    r"""
+extern "C" __global__ void list_pieces(int* pieces, const Page* table, const Length* lengths,
+                                       const Offset* q_offsets, int* cut_jobs, T* out, float* partial, Plan plan,
+                                       Problem p) {
+    __shared__ Planning planning;
+    Share share = {p, plan, table, lengths, q_offsets, planning};
+    share.find(cut_jobs);
+    share.for_each([&](const Piece& piece) {
+        if (threadIdx.x == 0) {
+            reinterpret_cast<int2*>(pieces)[piece.team * p.B + piece.job.b] = {piece.begin, piece.end};
+        }
+    });
+}
+""",
+    uses=[recipe.SHARE],
+)
+
+
+def plan_of(a):
+    """For each team, its steps of each sequence, and the job that it tells the merge about."""
     found = []
-    recipe.attend(a, lambda blocks, rest, **_: found.append(rest), **launch)
-    _, jobs, cuts, _, _, (_, teams, _, _), _ = found[0]
-    return jobs.tolist(), cuts.tolist(), teams
+
+    def launch(teams, rest, **defines):
+        pieces = torch.zeros(teams, len(a.lengths), 2, dtype=torch.int32)
+        LIST_PIECES(teams, 128, (pieces, *rest), Br=64, **defines)
+        found.append([[range(*ends) for ends in team] for team in (-(-pieces // 64)).tolist()])
+        found.append(rest[3].tolist())
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(recipe, "MERGE", lambda *_, **__: None)
+        recipe.attend(a, launch, Br=64, Bc=64, blocks_per_sm=1)
+    return found
 
 
 @hypothesis.given(
@@ -129,21 +156,16 @@ def test_the_plan_covers_every_step_once_in_equal_shares(lengths, repeats):
     lengths = torch.tensor(lengths * repeats, dtype=torch.int32)
     q, pages = torch.zeros(len(lengths), 1, 1, 8).half(), torch.zeros(1, 30000, 8).half()
     a = recipe.arrange(q, pages, torch.zeros(len(lengths), 1).int(), lengths, value_size=2, scale=1.0)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(recipe, "MERGE", lambda *_, **__: None)
-        jobs, cuts, teams = plan_of(a, Br=64, Bc=64, blocks_per_sm=1)
+    shares, cut_jobs = plan_of(a)
     steps = [max(-(-length // 64), 1) for length in lengths.tolist()]
-    assert cuts == sorted(cuts) and cuts[0] == [0, 0] and cuts[-1] == [len(steps), 0]
-    owners, costs = [[] for _ in steps], []
-    for team, ((first, begin), (last, end)) in enumerate(pairwise(cuts)):
-        pieces = [
-            (n, (end if n == last else steps[n]) - begin * (n == first)) for n in range(first, last + (end > 0))
-        ]
-        costs.append(sum(size + recipe.GAP_STEPS for _, size in pieces))
-        for n, size in pieces:
-            owners[n] += [team] * size
-    assert [(len(x), x[0], x[-1]) for x in owners] == [(n, *job[6:]) for n, job in zip(steps, jobs)]
-    assert max(costs) <= (sum(steps) + recipe.GAP_STEPS * len(steps)) / teams + 3 * recipe.GAP_STEPS + 1
+    expected = {}
+    for b, count in enumerate(steps):
+        assert [step for share in shares for step in share[b]] == list(range(count))
+        owners = [team for team, share in enumerate(shares) if share[b]]
+        expected |= dict.fromkeys(owners[:-1], (b, owners[0], owners[-1]))
+    assert {team: (job[0], *job[6:]) for team, job in enumerate(cut_jobs) if job[2]} == expected
+    costs = [sum(len(piece) + recipe.GAP_STEPS for piece in share if piece) for share in shares]
+    assert max(costs) <= (sum(steps) + recipe.GAP_STEPS * len(steps)) / len(shares) + 3 * recipe.GAP_STEPS + 1
 
 
 def test_blocks_that_take_many_jobs(rung, device, monkeypatch):
@@ -219,8 +241,8 @@ def test_bad_input_is_named(changes, error, message):
 def test_the_function_uses_tensor_cores_within_the_shared_memory(arch, d, page_size, is_wgmma):
     with simulating(arch), planning() as launches:
         public(problem(CPU, [9], page_size=page_size, d=d, dv=512))
-    assert 0 < launches[1].shared <= SIMULATED_CARDS[arch].shared_limit
-    assert ("wgmma_wait" in launches[1].variant.source) == is_wgmma
+    assert 0 < launches[0].shared <= SIMULATED_CARDS[arch].shared_limit
+    assert ("wgmma_wait" in launches[0].variant.source) == is_wgmma
 
 
 @pytest.mark.parametrize("Nq", [1, 2])
