@@ -731,16 +731,18 @@ def run_length(x: Tensor) -> int:
 
 
 def plan_narrow(x: Tensor, packed: bool) -> tuple[int, dict[str, int]]:
-    """The number of blocks, and the defines of NARROW_ROWS. Turns bring a lane's load up to about 64 bytes."""
+    """The number of blocks, and the defines of NARROW_ROWS. Turns bring a lane's load up to 32 bytes or more."""
     rows, width = x.shape
     if not 0 < width <= NARROW_WIDTH:
         raise Unsupported(f"needs a width of 1 to {NARROW_WIDTH}")
     # Fewer lanes need fewer shuffles, but in global memory their accesses are more scattered.
-    lanes, run = min(32, power_of_two_from(ceil_div(width, 32 if packed else 16))), run_length(x)
+    lanes, run = min(32, power_of_two_from(ceil_div(width, 32 if packed else 24))), run_length(x)
     step = max(run, 4)  # each count of elements is compiled separately, so not every count is offered
     held = ceil_div(width, lanes * step) * step
     held_bytes = held * x.element_size()
-    turns = 4 if held_bytes <= 16 else 2 if held_bytes <= 32 or (packed and lanes == 32) else 1
+    turns = 2 if held_bytes <= 16 else 1
+    if packed:  # a block that waits at barriers needs twice as much on its way
+        turns *= 2 if held_bytes <= 32 or lanes == 32 else 1
     defines = {"LANES": lanes, "RUN": run, "HELD": held, "TURNS": turns, "PACKED": packed}
     return ceil_div(rows, NARROW_THREADS // lanes * turns), defines | {"THREADS": NARROW_THREADS}
 
@@ -821,7 +823,7 @@ IN_CLUSTER = Kernel(
     r"""
 extern "C" __global__ void __launch_bounds__(THREADS) __cluster_dims__(CLUSTER)
 in_cluster(const T* x, T* y, int width, int slice) {
-    extern __shared__ __align__(16) T cache[];
+    extern __shared__ __align__(128) T cache[];  // cp_async is slower if a line of 128 bytes straddles two here
     __shared__ float4 pairs[CLUSTER];  // m and d from each block, padded to the 16 bytes that are sent at a time
     __shared__ Mbarrier received;      // a barrier that can wait for bytes: see common/cuda/hopper.cuh
     if (threadIdx.x == 0) {
