@@ -474,6 +474,12 @@ struct Task {
 )
 
 
+def count_tasks(a: Paged, Br: int) -> int:
+    """The blocks for each split. Packed queries get spare ones, since only the device knows their sequences."""
+    B, queries = len(a.lengths), a.q.shape[2] * a.group
+    return a.k_pages.shape[2] * (B * ceil_div(queries, Br) if a.q_offsets is None else queries // Br + B + 2)
+
+
 def attend(
     kernel: Kernel,
     a: Paged,
@@ -481,18 +487,17 @@ def attend(
     threads: int,
     blocks_per_sm: int,
     *more: Any,
-    key_sharers: int = 1,
+    splits: int | None = None,
     **defines: Any,
 ) -> Tensor:
     """Launches a rung's kernel, with enough splits to give each SM that many blocks, and then the merge.
 
-    The kernels of recipe 28 take `more` arguments, and may divide a block's keys among several warps.
+    The kernels of recipe 28 take `more` arguments, and may choose the number of splits themselves.
     """
     (batch, Hq, Nq, d), (pages, page_size, Hkv, dv) = a.q.shape, a.v_pages.shape
     B, table, offsets = len(a.lengths), a.block_table, a.q_offsets
-    tasks = Hkv * (B * ceil_div(Nq * a.group, Br) if offsets is None else Nq * a.group // Br + B + 2)
-    keys = a.mask.most_keys(a.capacity, min(Nq, Br))
-    splits = decode.count_splits(tasks, keys // key_sharers, blocks_per_sm * card_of(a.q.device).sm_count)
+    tasks, keys = count_tasks(a, Br), a.mask.most_keys(a.capacity, min(Nq, Br))
+    splits = splits or decode.count_splits(tasks, keys, blocks_per_sm * card_of(a.q.device).sm_count)
     rows = empty((batch, Nq, Hq, dv) if a.token_major else (batch, Hq, Nq, dv), a.q.dtype, a.q.device)
     out, partial = rows.transpose(1, 2) if a.token_major else rows, decode.empty_partial(rows, splits)
 

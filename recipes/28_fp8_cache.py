@@ -25,14 +25,15 @@ Paper     [1] Micikevicius et al. 2022, FP8 Formats for Deep Learning        htt
 Borrows   From recipe 02: the running softmax, and the fragments of rung 2. From recipe 03: the pages, a block's
           task, the launch, the reference and the inputs. From recipe 23: the attention of rung 6 on an H100.
 Limits    As in recipe 03. The tensor-core rungs take 16-bit queries, and rows that are aligned to 16 bytes; rung 1
-          takes all the rest. A scale for each token would need no knowledge of the model, but would have to be
-          stored in the pages. Recipe 20 writes a model's rows, and common/models/cache_scales.py picks its scales.
+          takes all the rest. Rung 6 gives NaN if scale * k_scale * q overflows fp16. A scale for each token would
+          need no knowledge of the model, but would have to be stored in the pages. Recipe 20 writes a model's
+          rows, and common/models/cache_scales.py picks its scales.
 Try       1. Run with --simulate, and compare the bytes that `pipelined` and `teams` write. Most of them are the
              sums of the splits, on their way to the merge.
           2. In `multiply_values`, change 0x3120 to 0x3210, so that no byte moves, and run with --check. Each
              pair then holds two columns of one key, where mma expects one column of two keys.
-          3. In `start_copy`, drop `j + i < task.end`, and run with --check. The bytes past the end of a sequence
-             are NaN, and reach the output although their weights are 0.
+          3. In `start_copy`, replace `task.end - j` with `ROWS`, and run with --check. The bytes past the end of a
+             sequence are NaN, and reach the output although their weights are 0.
 """
 
 import argparse
@@ -538,14 +539,32 @@ struct Lookups {
     Page pages[ROWS / RUN];
 };
 
-// The pages of this thread's rows, in the tile that starts at key j.
+// The pages of this thread's rows, in the tile that starts at key j. Nothing here uses them, so nothing waits.
 __device__ Lookups look_up(int j, const Task& task) {
-    Lookups found;
+    Lookups found = {};
 #pragma unroll
     for (int i = 0; i < ROWS; i += RUN) {
-        found.pages[i / RUN] = task.page_of(j + threadIdx.x / LANES * ROWS + i);
+        if (u32 key = j + threadIdx.x / LANES * ROWS + i; key < task.end) {
+            found.pages[i / RUN] = task.table[key / PAGE_SIZE * task.p.table_column];
+        }
     }
     return found;
+}
+
+// Memory is slow to deliver scattered rows of 64 bytes. So have L2 fetch those of the neighbouring heads too.
+__device__ void copy_chunk(e4m3* to, const e4m3* from, bool valid) {
+#if HINT && __CUDA_ARCH__ >= 800
+#if HINT == 128
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+#else
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;"
+#endif
+                 :
+                 : "r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0)
+                 : "memory");
+#else
+    cp_async(to, from, valid);
+#endif
 }
 
 // Starts to copy that tile to K_j, and its values to the tile after it. Zeros stand in for the rows that are not
@@ -553,20 +572,22 @@ __device__ Lookups look_up(int j, const Task& task) {
 __device__ void start_copy(e4m3* K_j, const e4m3* k, const e4m3* v, int j, Lookups found, const Task& task) {
     const Pools& pools = task.p.pools;
     if (j < task.end) {
-        int first_row = threadIdx.x / LANES * ROWS;
+        u32 first_row = threadIdx.x / LANES * ROWS;
         j += first_row;
+        auto bits_below = [](int row) { return (1u << min(max(row, 0), ROWS)) - 1; };
+        u32 wanted = bits_below(task.end - j) & ~bits_below(task.begin - j);  // a bit for each row
 #pragma unroll
         for (int i = 0; i < ROWS; i++) {
-            i64 page = found.pages[i / RUN];
+            u64 page = sizeof(Page) == 4 ? u32(found.pages[i / RUN]) : u64(found.pages[i / RUN]);
             const e4m3* key = k + row_at(pools.k, page, j + i / RUN * RUN, task.kv_h) + i % RUN * pools.k.offset;
             const e4m3* value = v + row_at(pools.v, page, j + i / RUN * RUN, task.kv_h) + i % RUN * pools.v.offset;
-            bool valid = page < pools.pages && task.begin <= j + i && j + i < task.end;
+            u32 rows = page < pools.pages ? wanted : 0;
 #pragma unroll
             for (int c = 0; c < CHUNKS; c += LANES) {
                 int chunk = c + threadIdx.x % LANES;
-                e4m3* to = chunk_at(K_j, first_row + i, chunk);
-                cp_async(to, key + 16 * chunk, valid && 16 * chunk < pools.d);
-                cp_async(to + TILE, value + 16 * chunk, valid && 16 * chunk < task.p.dv);
+                e4m3* to = chunk_at(K_j + first_row / 8 * 8 * D, first_row % 8 + i, chunk);
+                copy_chunk(to, key + 16 * chunk, (16 * chunk < pools.d ? rows : 0) & 1 << i);
+                copy_chunk(to + TILE, value + 16 * chunk, (16 * chunk < task.p.dv ? rows : 0) & 1 << i);
             }
         }
     }
@@ -601,11 +622,19 @@ __device__ void add_up(float (&O)[D / 4], float& m, float& l, int warp, int rank
 }
 #endif
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, D <= 128 ? 3 : 2)
 fp8_mma(const T* q, const e4m3* k, const e4m3* v, const Page* table, const Length* lengths,
         const Offset* q_offsets, const Sink* sinks, T* out, float* partial, Problem p, const float* k_scale,
         const float* v_scale) {
     extern __shared__ __align__(128) e4m3 stages[];  // each holds a K_j and a V_j
+#if PRE
+    // The first copy waits for a length, and then for the table. A prefetch is safe even before they are written.
+    u32 at = (threadIdx.x * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+    if (p.B > 0 && at / p.B < p.capacity / PAGE_SIZE / 16) {
+        prefetch_to_l2(lengths + at % p.B * p.lengths_stride);
+        prefetch_to_l2(table + at % p.B * p.table_row + at / p.B * 16 * p.table_column);
+    }
+#endif
     wait_for_earlier_kernels();
     let_later_kernels_start();
     Task task(p, table, lengths, q_offsets);
@@ -618,10 +647,9 @@ fp8_mma(const T* q, const e4m3* k, const e4m3* v, const Page* table, const Lengt
     for (int stage = 0; stage < STAGES; stage++) {
         first[stage] = look_up(start + stage * Bc, task);
     }
-#pragma unroll
-    for (int stage = 0; stage < STAGES; stage++) {
-        start_copy(stages + stage * 2 * TILE, k, v, start + stage * Bc, first[stage], task);
-    }
+#if ORDER == 4
+    start_copy(stages, k, v, start, first[0], task);
+#endif
 
 #if WARPS > 1
     int warp = uniform_warp_id();
@@ -646,19 +674,32 @@ fp8_mma(const T* q, const e4m3* k, const e4m3* v, const Page* table, const Lengt
     float O[2][D / 4] = {};
     float m[2] = {-INFINITY, -INFINITY};
     float l[2];
+#if ORDER != 3
     l[0] = l[1] = task.initial_sum();
+#endif
+    // The copies come last, since any load that followed them would queue behind them.
+#pragma unroll
+    for (int stage = ORDER == 4; stage < STAGES; stage++) {
+        start_copy(stages + stage * 2 * TILE, k, v, start + stage * Bc, first[stage], task);
+    }
+#if ORDER == 3
+    l[0] = l[1] = task.initial_sum();
+#endif
     float factor[2];  // from a sum of the mma to q . k
 #pragma unroll
     for (int r = 0; r < 2; r++) {
         factor[r] = IS_BF16 ? key_factor * convert_query(Q, r) : key_factor;
     }
 
+    // A warp copies one part of each tile. If it also reads only that part, it need not wait for the other warps.
+    auto meet = [&] { team_size == WARPS ? __syncwarp() : __syncthreads(); };
+
     // Each turn uses one tile, and then starts the copy that takes its place.
     for (int j = start, stage = 0; j < task.end; j += Bc, stage = (stage + 1) % STAGES) {
         e4m3* K_j = stages + stage * 2 * TILE;
         Lookups next = look_up(j + STAGES * Bc, task);
         cp_async_wait<STAGES - 1>();
-        __syncthreads();  // every thread's part of K_j and V_j has arrived
+        meet();  // every thread's part of K_j and V_j has arrived
 
 #pragma unroll 1
         for (int key = rank * PART; key < min(Bc, task.end - j); key += team_size * PART) {
@@ -669,16 +710,30 @@ fp8_mma(const T* q, const e4m3* k, const e4m3* v, const Page* table, const Lengt
                 if (r == 1 && top + 8 >= task.queries) {
                     break;  // with few queries, the lower half of the mma is all padding
                 }
+#if EDGE
+#pragma unroll
+                for (float& s : S[r]) {
+                    s = score(s * factor[r], true, p.mask);
+                }
+                if (j + key < first_key[r] || j + key + PART > end_key[r]) {  // most parts need no mask
+#pragma unroll
+                    for (int x = 0; x < SCORES; x++) {
+                        int at = j + key + key_of(x);
+                        S[r][x] = first_key[r] <= at && at < end_key[r] ? S[r][x] : -INFINITY;
+                    }
+                }
+#else
 #pragma unroll
                 for (int x = 0; x < SCORES; x++) {
                     int at = j + key + key_of(x);
                     S[r][x] = score(S[r][x] * factor[r], first_key[r] <= at && at < end_key[r], p.mask);
                 }
+#endif
                 softmax_step<4>(S[r], O[r], m[r], l[r]);
             }
             multiply_values(O, S, K_j + TILE + key * D);
         }
-        __syncthreads();  // every thread is done with this stage, which the copy overwrites
+        meet();  // every thread is done with this stage, which the copy overwrites
         start_copy(K_j, k, v, j + STAGES * Bc, next, task);
     }
     cp_async_wait<0>();
@@ -703,9 +758,9 @@ fp8_mma(const T* q, const e4m3* k, const e4m3* v, const Page* table, const Lengt
 """,
     uses=[BYTE_FRAGMENTS, paging.TASK],
 )
-PART_KEYS, PART_BYTES = 32, 4096  # the most keys that a warp takes at a time, and the most bytes of them
-STAGES = 2
-BYTES_IN_FLIGHT = 131072  # per SM, when all stages are on their way
+PART_BYTES = 4096  # of the keys that a warp takes at a time
+STAGES, WARPS_PER_SM = 2, 8  # which keeps 128 KB on their way to each SM
+TRY = {"PRE": 1, "ORDER": 1, "EDGE": 1}
 
 
 def why_not_tensor_cores(a: Scaled) -> str | None:
@@ -714,33 +769,80 @@ def why_not_tensor_cores(a: Scaled) -> str | None:
     return None if all(map(rows_aligned, a.paged[:3])) else "needs rows aligned to 16 bytes"
 
 
+def count_splits(tasks: int, keys: int, Bc: int, warps: int, wave: int) -> int:
+    """Recipe 02's rule, rounded to whole waves of blocks, and then to splits that all get a tile."""
+    splits = decode.count_splits(tasks, keys // warps, wave)
+    if tasks * splits > wave:
+        splits = max(round(tasks * splits / wave) * wave // tasks, 1)
+    tiles = max(ceil_div(keys, Bc), 1)
+    return ceil_div(tiles, ceil_div(tiles, splits))
+
+
 def in_registers(a: Scaled, stages: int = STAGES, warps: int = 4) -> Tensor:
     if reason := why_not_tensor_cores(a):
         raise Unsupported(reason)
-    q, _, v_pages = a.paged[:3]
-    D = padded_head_size(max(q.shape[3], v_pages.shape[3]))
-    Bc, stages = warps * min(PART_KEYS, PART_BYTES // D), stages if card_of(q.device).arch >= 80 else 1
+    p, card, Br = a.paged, card_of(a.paged.q.device), decode.MMA_ROWS * warps
+    D, tasks = padded_head_size(max(p.q.shape[3], p.v_pages.shape[3])), paging.count_tasks(p, Br)
+    Bc, blocks = warps * PART_BYTES // D, WARPS_PER_SM * STAGES // (stages * warps)  # per SM
+    stages = stages if card.arch >= 80 else 1
     shared = max(stages * 2 * Bc * D, 4 * (D // 4 + 2) * 32 * warps)  # for the stages, and later for `add_up`
-    blocks = min(BYTES_IN_FLIGHT // (stages * 2 * Bc * D), decode.WARPS_PER_SM // warps)
-    defines = {"Bc": Bc, "STAGES": stages, "WARPS": warps, "IS_BF16": q.dtype == torch.bfloat16}
-    launch = decode.MMA_ROWS * warps, 32 * warps, blocks, a.k_scale, a.v_scale
-    return paging.attend(FP8_MMA, a.paged, *launch, key_sharers=warps, shared=shared, **defines)
+    if warps > 1:
+        # A third block per SM helps only if two would leave many places empty. Otherwise keep it out, by asking for
+        # more shared memory: blocks that start early would crowd three to an SM, and leave other SMs with one.
+        two, three = (n * card.sm_count // max(tasks, 1) * tasks / (n * card.sm_count) for n in (2, 3))
+        if D <= 128 and (two == 0 or two < min(three, 0.85)):  # wider heads lack the registers
+            blocks = 3
+        else:
+            shared = max(shared, card.shared_limit // 3)
+    keys = p.mask.most_keys(p.capacity, min(p.q.shape[2], Br))
+    splits = count_splits(tasks, keys, Bc, warps, blocks * card.sm_count)
+    defines = {"Bc": Bc, "STAGES": stages, "WARPS": warps, "IS_BF16": p.q.dtype == torch.bfloat16}
+    defines |= {"HINT": 256 * (D == 64)} | TRY
+    launch = Br, 32 * warps, blocks, a.k_scale, a.v_scale
+    return paging.attend(FP8_MMA, p, *launch, splits=splits, shared=shared, **defines)
 
 
 # ---- Rung 6: for a prompt, widen once -----------------------------------------------------------------------
 # A prompt is bound by arithmetic, and rung 5 widens each key again for every 16 queries. On an H100 it also misses
 # wgmma, which reads its keys from shared memory. So widen the rows that the batch needs into a temporary 16-bit
 # pool, and call the 16-bit kernels. That costs one more pass over the keys, which many queries share.
+#
+# Those kernels take no scales. Multiplying the new pool by them would round every key and value a second time, so
+# the pool holds the exact numbers, in fp16. As in the Idea, the scales go into the queries and the output instead.
+
+SCALE_HEADS = Kernel(r"""
+// y = factor * (the scale of the KV head) * x, for x and y of shape [B, Hq, Nq, d]. A thread takes 8 elements.
+extern "C" __global__ void scale_heads(const IN* x, OUT* y, Strides of_x, Strides of_y, const float* scales,
+                                       float factor, int Hq, int group, int Nq, int d) {
+    wait_for_earlier_kernels();
+    let_later_kernels_start();
+    int b = blockIdx.x / Hq;
+    int h = blockIdx.x % Hq;
+    factor *= scales ? scales[h / group] : 1.0f;
+    for (u32 at = blockIdx.y * blockDim.x + threadIdx.x; at < Nq * (d / 8); at += gridDim.y * blockDim.x) {
+        u32 row = at / (d / 8);
+        auto place = [&](const Strides& s) { return b * s.batch + h * s.head + row * s.row + at % (d / 8) * 8; };
+        Vec<IN> loaded = Vec<IN>::load(x + place(of_x));
+        float scaled[8];
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            scaled[i] = loaded[i] * factor;
+        }
+        Vec<OUT>::pack(scaled).store(y + place(of_y));
+    }
+}
+""")
 
 WIDEN_PAGES = Kernel(
     r"""
 // A block for each head of each new page. Sequence b gets `width` of them in a row, but only those that it needs
 // are filled. The new table has -1 for the others, and for those whose rows are not all in the old pool.
 extern "C" __global__ void widen_pages(const e4m3* k, const e4m3* v, const Page* table, const Length* lengths,
-                                       const Offset* q_offsets, const float* k_scale, const float* v_scale,
-                                       T* new_k, T* new_v, int* new_table, Pools pools, i64 table_row,
-                                       i64 table_column, i64 lengths_stride, int Nq, int capacity, int width,
-                                       int dv, Mask mask) {
+                                       const Offset* q_offsets, T* new_k, T* new_v, int* new_table, Pools pools,
+                                       i64 table_row, i64 table_column, i64 lengths_stride, int Nq, int capacity,
+                                       int width, int dv, Mask mask) {
+    wait_for_earlier_kernels();
+    let_later_kernels_start();
     int kv_h = blockIdx.x % pools.Hkv;
     int new_page = blockIdx.x / pools.Hkv;
     int b = new_page / width;
@@ -761,7 +863,7 @@ extern "C" __global__ void widen_pages(const e4m3* k, const e4m3* v, const Page*
         pages[i] = wanted ? table[b * table_row + (first + i) / PAGE_SIZE * table_column] : -1;
         lost |= wanted && pages[i] >= pools.pages;
     }
-    auto copy = [&](const e4m3* pool, const PoolStrides& strides, float scale, T* to, int d) {
+    auto copy = [&](const e4m3* pool, const PoolStrides& strides, T* to, int d) {
         to += ((i64(new_page) * NEW_PAGE_SIZE + first - top) * pools.Hkv + kv_h) * d;
         for (int c = threadIdx.x % 16 * 8; is_needed && c < d; c += 128) {
             uint2 bytes[ROWS];
@@ -772,12 +874,12 @@ extern "C" __global__ void widen_pages(const e4m3* k, const e4m3* v, const Page*
             }
 #pragma unroll
             for (int i = 0; i < ROWS; i++) {
-                widen_and_scale<T>(bytes[i], scale).store(to + i64(i) * pools.Hkv * d + c);
+                widen_and_scale<T>(bytes[i], LEFT_OUT).store(to + i64(i) * pools.Hkv * d + c);
             }
         }
     };
-    copy(k, pools.k, scale_of(k_scale, kv_h), new_k, pools.d);
-    copy(v, pools.v, scale_of(v_scale, kv_h), new_v, dv);
+    copy(k, pools.k, new_k, pools.d);
+    copy(v, pools.v, new_v, dv);
     lost = __syncthreads_or(lost);  // every thread has looked up its rows
     if (kv_h == 0 && threadIdx.x == 0) {
         new_table[new_page] = is_needed && !lost ? new_page : -1;
@@ -789,27 +891,38 @@ extern "C" __global__ void widen_pages(const e4m3* k, const e4m3* v, const Page*
 NEW_PAGE_SIZE, THREADS = 128, 256
 
 
+def scale_heads(a: Scaled, x: Tensor, scales: Tensor | None, factor: float, dtype: torch.dtype) -> Tensor:
+    (B, Hq, Nq, d), token_major = x.shape, a.paged.token_major
+    y = empty((B, Nq, Hq, d), dtype, x.device).transpose(1, 2) if token_major else empty(x.shape, dtype, x.device)
+    grid = B * Hq, min(ceil_div(Nq * d // 8, 2 * THREADS), 1024)
+    arguments = x, y, x.stride()[:3], y.stride()[:3], scales, factor, Hq, a.paged.group, Nq, d
+    SCALE_HEADS(grid, THREADS, arguments, early=True, IN=x.dtype, OUT=dtype)
+    return y
+
+
 def widened_once(a: Scaled) -> Tensor:
     if reason := why_not_tensor_cores(a):
         raise Unsupported(reason)
     p = a.paged
-    (_, _, Nq, d), (pages, page_size, Hkv, dv), T, device = p.q.shape, p.v_pages.shape, p.q.dtype, p.q.device
+    (_, _, Nq, d), (pages, page_size, Hkv, dv), T, device = p.q.shape, p.v_pages.shape, torch.half, p.q.device
     B, width, table = len(p.lengths), ceil_div(p.capacity, NEW_PAGE_SIZE), p.block_table
     k, v = (empty((B * width, NEW_PAGE_SIZE, Hkv, size), T, device) for size in (d, dv))
     new_table = empty((B, width), torch.int32, device)
-    tensors = p.k_pages, p.v_pages, table, p.lengths, p.q_offsets, a.k_scale, a.v_scale, k, v, new_table
+    tensors = p.k_pages, p.v_pages, table, p.lengths, p.q_offsets, k, v, new_table
     pools = p.k_pages.stride(), p.v_pages.stride(), pages, Hkv, d
     sizes = pools, *table.stride(), p.lengths.stride(0), Nq, p.capacity, width, dv, p.mask.struct(p.scale)
     Offset = torch.int32 if p.q_offsets is None else p.q_offsets.dtype
     defines: dict[str, Any] = {"T": T, "Page": table.dtype, "Length": p.lengths.dtype, "Offset": Offset}
     defines |= {"PAGE_SIZE": max(page_size, 1), "NEW_PAGE_SIZE": NEW_PAGE_SIZE, "CAPPED": False}
-    WIDEN_PAGES(B * width * Hkv, THREADS, (*tensors, *sizes), THREADS=THREADS, **defines)
-    return dispatch.over_pages(p._replace(k_pages=k, v_pages=v, block_table=new_table))
+    WIDEN_PAGES(B * width * Hkv, THREADS, (*tensors, *sizes), early=True, THREADS=THREADS, **defines)
+    q = scale_heads(a, p.q, a.k_scale, p.scale, T)
+    out = dispatch.over_pages(p._replace(q=q, k_pages=k, v_pages=v, block_table=new_table, scale=1.0))
+    return scale_heads(a, out, a.v_scale, 1.0, p.q.dtype)
 
 
 # ---- The recipe's functions ---------------------------------------------------------------------------------
 
-ROWS_WORTH_WIDENING = 512  # queries of a KV head, on average over the sequences
+ROWS_WORTH_WIDENING = 128  # queries of a KV head, on average over the sequences
 MOST_WIDENED_BYTES = 2**31
 
 

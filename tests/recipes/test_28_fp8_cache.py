@@ -124,7 +124,19 @@ def test_a_window_a_cap_sinks_and_narrow_values(device, rung):
 
 @pytest.mark.parametrize("Nq", [1, 4, 5, 9, 16, 17, 37])
 def test_each_way_to_divide_a_block_with_one_split_and_several(device, Nq):
-    check(draw(device, B=3, N=300 if Nq in (1, 9) else 100, Nq=Nq))
+    check(draw(device, B=3, N=600 if Nq in (1, 9) else 100, Nq=Nq))
+
+
+def test_splits_fill_whole_waves_and_all_get_a_tile():
+    assert recipe.count_splits(8, 32768, Bc=128, warps=4, wave=264) == 32
+    assert recipe.count_splits(8, 200_000, Bc=128, warps=4, wave=264) == 33
+    assert recipe.count_splits(64, 32768, Bc=128, warps=4, wave=264) == 8
+    assert recipe.count_splits(1000, 0, Bc=128, warps=4, wave=396) == 1
+
+
+def test_a_split_of_more_tiles_than_stages(device, monkeypatch):
+    monkeypatch.setattr(recipe, "count_splits", lambda *_: 1)
+    check(draw(device, B=1, N=900))
 
 
 def test_the_widest_heads_and_pages_of_one_token(device):
@@ -176,12 +188,16 @@ def test_a_mixed_step(device, monkeypatch, rung):
 
 
 def test_only_the_rows_that_a_step_can_see_are_widened(device, monkeypatch):
-    monkeypatch.setattr(recipe.dispatch, "over_pages", lambda paged: paged)
+    def over_pages(new):
+        assert new.block_table.tolist() == [[-1, 1, 2], [3, 4, -1]]
+        new.block_table[0, 0] = 3  # the reference gathers every page
+        for pool in (new.k_pages, new.v_pages):
+            assert torch.equal(pool[1], pool[1].to(FP8).half()), "the numbers are not rounded again"
+        return recipe.paging.reference(new).half()
+
+    monkeypatch.setattr(recipe.dispatch, "over_pages", over_pages)
     a, expected = with_all_options(draw(device, N=300, Nq=3), window=100)
-    new = run_guarded(recipe.widened_once, a)
-    assert new.block_table.tolist() == [[-1, 1, 2], [3, 4, -1]]
-    new.block_table[0, 0] = 3  # the reference gathers every page
-    compare(recipe.paging.reference(new).half(), expected)
+    compare(run_guarded(recipe.widened_once, a), expected)
 
 
 def test_which_rung_runs():
