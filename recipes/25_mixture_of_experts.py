@@ -1055,7 +1055,10 @@ LADDER = Ladder(
     ],
     counted=[Case(torch.float16, T=16, H=128, I=128, E=4, k=2)],
     timed=[Case(torch.bfloat16, T=T, **GRANITE_1B) for T in (1, 64, 2048)],
-    full=[Case(torch.bfloat16, T=T, **QWEN3_30B) for T in (1, 8, 64, 512, 8192)],
+    full=[
+        *(Case(torch.bfloat16, T=T, **QWEN3_30B) for T in (1, 8, 64, 512, 8192)),
+        *(Case(torch.bfloat16, T=T, **GRANITE_1B) for T in (1, 8, 64, 512)),
+    ],
 )
 PACKED = Ladder(
     name="packed experts",

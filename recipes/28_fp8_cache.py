@@ -787,8 +787,8 @@ def in_registers(a: Scaled, stages: int = STAGES, warps: int = 4) -> Tensor:
     stages = stages if card.arch >= 80 else 1
     shared = max(stages * 2 * Bc * D, 4 * (D // 4 + 2) * 32 * warps)  # for the stages, and later for `add_up`
     if warps > 1:
-        # A third block per SM helps only if two would leave many places empty. Otherwise keep it out, by asking for
-        # more shared memory: blocks that start early would crowd three to an SM, and leave other SMs with one.
+        # A third block per SM helps only if two would leave many places empty. Otherwise keep it out, by asking
+        # for more shared memory: blocks that start early would crowd three to an SM, and leave other SMs with one.
         two, three = (n * card.sm_count // max(tasks, 1) * tasks / (n * card.sm_count) for n in (2, 3))
         if D <= 128 and (two == 0 or two < min(three, 0.85)):  # wider heads lack the registers
             blocks = 3

@@ -541,7 +541,10 @@ LADDER = Ladder(
     checks=[Case(torch.float16, T=21, H=72, I=40, E=2, k=2)],
     counted=[Case(torch.float16, T=40, H=128, I=128, E=4, k=2)],
     timed=[Case(torch.bfloat16, T=T, **experts.GRANITE_1B) for T in (16, 512, 8192)],
-    full=[Case(torch.bfloat16, T=T, **experts.QWEN3_30B) for T in (8, 64, 1024, 4096, 16384)],
+    full=[
+        *(Case(torch.bfloat16, T=T, **experts.QWEN3_30B) for T in (8, 64, 1024, 4096, 16384)),
+        *(Case(torch.bfloat16, T=T, **experts.GRANITE_1B) for T in (4096, 16384)),
+    ],
 )
 PACKED = Ladder(
     name="hopper packed experts",

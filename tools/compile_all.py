@@ -19,6 +19,7 @@ from kernel_cookbook import book
 from kernel_cookbook.bench import Unsupported, runner
 from kernel_cookbook.book import find_recipes
 from kernel_cookbook.kernel import Kernel, planning
+from kernel_cookbook.models import Pages
 from kernel_cookbook.system.cards import SIMULATED_CARDS, simulating
 from kernel_cookbook.system.compiler import CompileError, compile_cuda, nvrtc_version
 
@@ -74,8 +75,6 @@ def sources_of_the_rest(path: Path, arch: str) -> Iterator[str]:
             recipe.MERGE(1, 64, (sums, x), T=x.dtype, D=64, SPLITS=8)
         elif number == "15":
             recipe.LOG_PROBABILITIES(1, 32, (sums, ids, ids, sums, table, 1, 1))
-            arguments = x, x, table, ids, ids, 0, 1, 1, 64, 1, 0
-            recipe.MOVE_ROWS(1, 32, arguments, T=x.dtype, PAGE_SIZE=recipe.PAGE_SIZE)
         elif number == "19":
             recipe.EMBED_MINE(1, 1, (ids, x, sums, 1, 0, 1), T=x.dtype)
         elif number == "20":
@@ -84,7 +83,7 @@ def sources_of_the_rest(path: Path, arch: str) -> Iterator[str]:
             recipe.MOVE_COLUMNS(1, 32, (x, table, x, table, 1, 1, 1), T=x.dtype)
             recipe.shift_logits(sums[None], sums, sums)
             recipe.cap_logits(sums, 30.0)
-            recipe.advance(ids, ids, ids, ids)
+            recipe.advance(ids, ids, ids, Pages(x, table, ids, table), ids)
         elif number == "24":
             recipe.ADD_PARTS(1, 256, (sums, sums, x, x, 1, 1, 2), T=x.dtype)
         elif number == "28":
