@@ -336,6 +336,47 @@ def bulk_add(device: torch.device) -> torch.Tensor:
     return sums
 
 
+STREAMED_A = Kernel(
+    r"""
+// Streams A and B in as boxes, and multiplies them with A transposed.
+extern "C" __global__ void probe(const __grid_constant__ TensorMap from, float* out) {
+    __shared__ __align__(1024) T tiles[2][64 * 64];
+    __shared__ Mbarrier done;
+    if (threadIdx.x == 0) {
+        done.init(1);
+        fence_for_async_units();
+        done.arrive_expecting(sizeof(tiles));
+        tma_stream(tiles[0], from, done, 0, 8, 1, 0);
+        tma_stream(tiles[1], from, done, 0, 0, 0, 1);
+    }
+    __syncthreads();
+    done.wait(0);
+    float d[32] = {};
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < 4; step++) {
+        u64 a = wgmma_advance(wgmma_descriptor(tiles[0]), step * 2048);
+        wgmma_a_along_m(T(), d, a, wgmma_advance(wgmma_descriptor(tiles[1]), step * 32));
+    }
+    wgmma_commit();
+    wgmma_wait<0>();
+    wgmma_settle(d);
+#pragma unroll
+    for (int i = 0; i < 32; i++) {
+        out[i * WARPGROUP_SIZE + threadIdx.x] = d[i];
+    }
+}
+""",
+    uses=[HOPPER],
+)
+
+
+def streamed_a(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    source, out = operands(dtype, "whole").view(2, 2, 80, 64).to(device), torch.zeros(64 * 64, device=device)
+    STREAMED_A(1, 128, (TensorMap(source, (1, 1, 64, 64)), out), T=dtype)
+    return out + 0
+
+
 def _wgmma_probe(dtype: torch.dtype, width: int, variant: int, values: str = "whole") -> KernelProbe:
     name = f"wgmma {str(dtype).removeprefix('torch.')} n{width}, {VARIANTS[variant]}, {values} numbers"
     return KernelProbe(name, WGMMA, partial(wgmma, dtype, width, variant, values))
@@ -351,6 +392,7 @@ PROBES = [
         KernelProbe(f"TMA {rank}d from ({x}, {y})", TMA, partial(tma, rank, x, y))
         for rank, (x, y) in product((2, 4), ((0, 0), (24, 4), (-8, -2), (80, 0)))
     ),
+    *(KernelProbe(f"streamed boxes, A along m, {T}", STREAMED_A, partial(streamed_a, T)) for T in HALVES),
     KernelProbe("multicast and remote arrivals", CLUSTER, cluster),
     KernelProbe("stores to other blocks, and prefetched boxes", EXCHANGE, exchange),
     KernelProbe("bulk copies", BULK, bulk),

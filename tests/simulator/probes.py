@@ -283,7 +283,8 @@ def tensor_instructions() -> Iterator[Probe]:
 
 
 def async_copies() -> Iterator[Probe]:
-    for (cache, width), hint in product((("ca", 4), ("ca", 8), ("ca", 16), ("cg", 16)), ("", ".L2::128B")):
+    sizes = ("ca", 4), ("ca", 8), ("ca", 16), ("cg", 16)
+    for (cache, width), hint in product(sizes, ("", ".L2::128B", ".L2::256B")):
         form = f"cp.async.{cache}.shared.global{hint}"
         ptx = f"rem.u32 x0, x0, {width + 1}; {form} [row], [source], {width}, x0; cp.async.wait_all; {READ_ROW}"
         yield Probe(f"{form} {width} bytes", ptx, "b32", ("small",), outputs=4)
