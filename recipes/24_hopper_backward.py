@@ -726,11 +726,10 @@ struct Consumer {
 #if WITH_DK
         wgmma_wait<0>();
         find_dS(dS, P, S, dP, shared.dO_feed.terms[n % SLOTS]);
-#if !WITH_DV
-        (TRADING ? shared.Q_feed : shared.dO_feed).release(n);  // the tile of dO
 #endif
-#else
-        shared.Q_feed.release(n);
+#if !(WITH_DK && WITH_DV)
+        fence_for_async_units();  // or the next copy may overtake the loads of L or Delta
+        (WITH_DK && !TRADING ? shared.dO_feed : shared.Q_feed).release(n);  // the tile that no sum needs
 #endif
     }
 
