@@ -56,7 +56,8 @@ Bc = 128  # keys of a block
 WARPGROUP_SIZE = 128
 BARRIER_BYTES = 256
 
-portable, forward = book.attention_backward, book.hopper_attention
+portable = book.attention_backward
+forward = book.hopper_attention
 Backward = Any  # recipe 17's tuple of arguments
 Gradients = tuple[Tensor, ...]
 
@@ -598,7 +599,7 @@ struct Ring {
     __device__ void init(int writers) {
         for (int slot = 0; slot < SLOTS; slot++) {
             full[slot].init(writers);
-            empty[slot].init(8);  // the consumers' warps
+            empty[slot].init(2 * WARPGROUP_SIZE);  // every consumer thread, since each reads L and Delta itself
         }
     }
     __device__ Mbarrier& claim(u32 n) {
@@ -609,10 +610,7 @@ struct Ring {
         full[n % SLOTS].wait(n / SLOTS % 2);
     }
     __device__ void release(u32 n) {
-        __syncwarp();  // every lane is done with the slot
-        if (lane_id() == 0) {
-            empty[n % SLOTS].arrive();
-        }
+        empty[n % SLOTS].arrive();
     }
 };
 

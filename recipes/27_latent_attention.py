@@ -670,10 +670,7 @@ struct Stage {
         slots[n % SLOTS].wait(n / SLOTS % 2);
     }
     __device__ void announce(u32 n) {
-        __syncwarp();  // lane 0 speaks for the warp
-        if (lane_id() == 0) {
-            slots[n % SLOTS].arrive();
-        }
+        slots[n % SLOTS].arrive();
     }
 };
 
@@ -875,9 +872,9 @@ specialised(const __grid_constant__ TensorMap map, const T* q, const Page* table
         tma_prefetch_map(map);
         for (int slot = 0; slot < SLOTS; slot++) {
             shared.loaded.slots[slot].init(1);
-            shared.scored.slots[slot].init(4);
-            shared.weighed.slots[slot].init(4);
-            shared.summed.slots[slot].init(8);
+            shared.scored.slots[slot].init(WARPGROUP_SIZE);
+            shared.weighed.slots[slot].init(WARPGROUP_SIZE);
+            shared.summed.slots[slot].init(2 * WARPGROUP_SIZE);
         }
         fence_for_async_units();
     }

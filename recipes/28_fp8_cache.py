@@ -553,15 +553,9 @@ __device__ Lookups look_up(int j, const Task& task) {
 
 // Memory is slow to deliver scattered rows of 64 bytes. So have L2 fetch those of the neighbouring heads too.
 __device__ void copy_chunk(e4m3* to, const e4m3* from, bool valid) {
-#if HINT && __CUDA_ARCH__ >= 800
-#if HINT == 128
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-#else
+#if D == 64 && __CUDA_ARCH__ >= 800
     asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;"
-#endif
-                 :
-                 : "r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0)
-                 : "memory");
+                 ::"r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0) : "memory");
 #else
     cp_async(to, from, valid);
 #endif
@@ -627,14 +621,12 @@ fp8_mma(const T* q, const e4m3* k, const e4m3* v, const Page* table, const Lengt
         const Offset* q_offsets, const Sink* sinks, T* out, float* partial, Problem p, const float* k_scale,
         const float* v_scale) {
     extern __shared__ __align__(128) e4m3 stages[];  // each holds a K_j and a V_j
-#if PRE
     // The first copy waits for a length, and then for the table. A prefetch is safe even before they are written.
     u32 at = (threadIdx.x * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
     if (p.B > 0 && at / p.B < p.capacity / PAGE_SIZE / 16) {
         prefetch_to_l2(lengths + at % p.B * p.lengths_stride);
         prefetch_to_l2(table + at % p.B * p.table_row + at / p.B * 16 * p.table_column);
     }
-#endif
     wait_for_earlier_kernels();
     let_later_kernels_start();
     Task task(p, table, lengths, q_offsets);
@@ -647,9 +639,7 @@ fp8_mma(const T* q, const e4m3* k, const e4m3* v, const Page* table, const Lengt
     for (int stage = 0; stage < STAGES; stage++) {
         first[stage] = look_up(start + stage * Bc, task);
     }
-#if ORDER == 4
     start_copy(stages, k, v, start, first[0], task);
-#endif
 
 #if WARPS > 1
     int warp = uniform_warp_id();
@@ -674,17 +664,12 @@ fp8_mma(const T* q, const e4m3* k, const e4m3* v, const Page* table, const Lengt
     float O[2][D / 4] = {};
     float m[2] = {-INFINITY, -INFINITY};
     float l[2];
-#if ORDER != 3
     l[0] = l[1] = task.initial_sum();
-#endif
-    // The copies come last, since any load that followed them would queue behind them.
+    // The other copies come last, since any load that followed them would queue behind them.
 #pragma unroll
-    for (int stage = ORDER == 4; stage < STAGES; stage++) {
+    for (int stage = 1; stage < STAGES; stage++) {
         start_copy(stages + stage * 2 * TILE, k, v, start + stage * Bc, first[stage], task);
     }
-#if ORDER == 3
-    l[0] = l[1] = task.initial_sum();
-#endif
     float factor[2];  // from a sum of the mma to q . k
 #pragma unroll
     for (int r = 0; r < 2; r++) {
@@ -710,25 +695,11 @@ fp8_mma(const T* q, const e4m3* k, const e4m3* v, const Page* table, const Lengt
                 if (r == 1 && top + 8 >= task.queries) {
                     break;  // with few queries, the lower half of the mma is all padding
                 }
-#if EDGE
-#pragma unroll
-                for (float& s : S[r]) {
-                    s = score(s * factor[r], true, p.mask);
-                }
-                if (j + key < first_key[r] || j + key + PART > end_key[r]) {  // most parts need no mask
-#pragma unroll
-                    for (int x = 0; x < SCORES; x++) {
-                        int at = j + key + key_of(x);
-                        S[r][x] = first_key[r] <= at && at < end_key[r] ? S[r][x] : -INFINITY;
-                    }
-                }
-#else
 #pragma unroll
                 for (int x = 0; x < SCORES; x++) {
                     int at = j + key + key_of(x);
                     S[r][x] = score(S[r][x] * factor[r], first_key[r] <= at && at < end_key[r], p.mask);
                 }
-#endif
                 softmax_step<4>(S[r], O[r], m[r], l[r]);
             }
             multiply_values(O, S, K_j + TILE + key * D);
@@ -760,7 +731,6 @@ fp8_mma(const T* q, const e4m3* k, const e4m3* v, const Page* table, const Lengt
 )
 PART_BYTES = 4096  # of the keys that a warp takes at a time
 STAGES, WARPS_PER_SM = 2, 8  # which keeps 128 KB on their way to each SM
-TRY = {"PRE": 1, "ORDER": 1, "EDGE": 1}
 
 
 def why_not_tensor_cores(a: Scaled) -> str | None:
@@ -797,7 +767,6 @@ def in_registers(a: Scaled, stages: int = STAGES, warps: int = 4) -> Tensor:
     keys = p.mask.most_keys(p.capacity, min(p.q.shape[2], Br))
     splits = count_splits(tasks, keys, Bc, warps, blocks * card.sm_count)
     defines = {"Bc": Bc, "STAGES": stages, "WARPS": warps, "IS_BF16": p.q.dtype == torch.bfloat16}
-    defines |= {"HINT": 256 * (D == 64)} | TRY
     launch = Br, 32 * warps, blocks, a.k_scale, a.v_scale
     return paging.attend(FP8_MMA, p, *launch, splits=splits, shared=shared, **defines)
 
@@ -922,7 +891,7 @@ def widened_once(a: Scaled) -> Tensor:
 
 # ---- The recipe's functions ---------------------------------------------------------------------------------
 
-ROWS_WORTH_WIDENING = 128  # queries of a KV head, on average over the sequences
+ROWS_WORTH_WIDENING = 160  # queries of a KV head, on average over the sequences
 MOST_WIDENED_BYTES = 2**31
 
 

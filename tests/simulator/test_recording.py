@@ -118,7 +118,9 @@ def test_inline_assembly_is_recorded_even_in_variants_that_no_check_compiles():
         for strings in re.findall(r'asm(?: volatile)?\(((?:\s*"[^"]*")+)', path.read_text("utf-8")):
             written |= set(NEEDS_RECORDING.findall(re.sub(r'"\s*"', "", strings)))
     assert "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32" in written
-    assert not written - recorded_forms(), ADVICE
+    stems = {form for form in written if form.endswith(".")}  # a macro adds the types
+    written |= {stem + types for stem in stems for types in ("f16.f16", "bf16.bf16")}
+    assert not written - stems - recorded_forms(), ADVICE
 
 
 def test_a_form_without_a_recording_would_be_noticed():
