@@ -895,7 +895,7 @@ extern "C" __global__ void merge(const float* partial, const int* counts, const 
 
 MOST_SUMS = 190  # the registers that a consumer's thread has for S, P and O
 LEAST_KEYS = 80  # of a tile, for which a second slot for Q is still worth its memory
-SHORT = 256  # keys of the average packed sequence. Up to here, half tiles gain more on the mask than they cost.
+SHORT = 256  # keys of a prompt, on average. Up to here, half tiles gain more on the mask than they cost.
 LEAST_BOX = 8  # rows. Smaller boxes would need more TMA instructions than a step has time for.
 PARTIAL_PAD = 8  # a split leaves a row of O, then m and l, padded to a whole sector
 LEAST_STEPS = 4  # of a split under a plan
@@ -944,7 +944,10 @@ def tiles_of(a: Attention, rows: int | None = None) -> dict[str, Any]:
     if reason := why_not(a):
         raise Unsupported(reason)
     rows = rows or hopper.most_consumers(a) * Br
-    short = a.q_offsets is not None and a.block_table is None and capacity_of(a) <= SHORT * a.sequences
+    if a.block_table is None:
+        short = a.q_offsets is not None and capacity_of(a) <= SHORT * a.sequences
+    else:
+        short = is_triangle(a) and capacity_of(a) <= SHORT
     most_keys = hopper.Bc // 2 if short else hopper.Bc
     return tiles_for(a.q.shape[3], a.v.shape[3], rows, most_keys, card_of(a.q.device).shared_limit)
 

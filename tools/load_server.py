@@ -149,15 +149,15 @@ def faults(name: str) -> tuple[Finding, bool]:
         for body, chunks in random.Random(0).sample(sound, COMPARED)
     )
     lost = health["pages"] - health["free_pages"]
-    on_host, on_gpu = (", ".join(map(str, megabytes)) for megabytes in zip(*used))
+    on_host, on_gpu = (", ".join(str(now - first) for now in later) for first, *later in zip(*used))
     rows = [
         ["sound requests answered in full", f"{answered} of {len(sound)}"],
         ["malformed requests refused", f"{refused} of 250"],
         ["answers equal to the same prompt run alone", f"{equal} of {COMPARED}"],
         ["preemptions", health["preemptions"]],
         ["pages lost", lost],
-        ["MB of host memory, after each 1,000 requests", on_host],
-        ["MB of GPU memory, after each 1,000 requests", on_gpu],
+        ["MB of host memory gained since request 1,000, at each further 1,000", on_host],
+        ["the same for GPU memory", on_gpu],
     ]
     found = Finding(f"{name}, fp32: {len(bodies)} requests, 250 of them cancelled", ["what", "result"], rows)
     return found, (answered, refused, equal, lost) == (len(sound), 250, COMPARED, 0) and health["preemptions"] > 0

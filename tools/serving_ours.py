@@ -48,7 +48,7 @@ def figures_of(shape: str, precision: str) -> Iterator[Figure]:
     ours.verify(prompts[1:], 8)
     ours.model.engine.warm_up(workloads.cache_pages(workloads.SHAPES[shape]))
     yield "version", f"torch {torch.__version__}"
-    yield from workloads.measure(ours, shape)
+    yield from workloads.measure(ours, shape, precision)
 
 
 if __name__ == "__main__":

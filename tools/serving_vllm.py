@@ -70,7 +70,7 @@ def figures_of(shape: str, precision: str) -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as folder:
         contender = VLLM(workloads.SHAPES[shape], precision, folder)
         yield "version", vllm.__version__
-        yield from workloads.measure(contender, shape)
+        yield from workloads.measure(contender, shape, precision)
 
 
 if __name__ == "__main__":

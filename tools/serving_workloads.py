@@ -123,8 +123,8 @@ def under_arrivals(who: Contender, per_second: float, seconds: float) -> tuple[l
     return first, between
 
 
-def measure(who: Contender, shape: str) -> Iterator[Figure]:
-    """Tokens per second by the wall clock, prefill included; and latencies in milliseconds."""
+def measure(who: Contender, shape: str, precision: str) -> Iterator[Figure]:
+    """Tokens per second by the wall clock, prefill included; and in bf16, latencies in milliseconds."""
     short = list(range(SHORT_PROMPT))
     for size in BATCHES:
         seconds = seconds_for(who, [[i, *short[1:]] for i in range(size)], [SHORT_ANSWER] * size)
@@ -136,7 +136,7 @@ def measure(who: Contender, shape: str) -> Iterator[Figure]:
         return
     seconds = seconds_for(who, prompts, [ANSWER] * REQUESTS)
     yield MANY, REQUESTS * ANSWER / seconds
-    for load in LOADS:
+    for load in LOADS if precision == "bf16" else ():
         rate = load * REQUESTS / seconds
         yield f"{load:.0%} load: requests/s", rate
         for name, times in zip(("first token", "between tokens"), under_arrivals(who, rate, ARRIVAL_SECONDS)):
