@@ -176,7 +176,7 @@ __device__ __forceinline__ void exponentiate(Weights& P, Scores& S, const float*
     key += lane_id() / 4;
     Range visible[2] = {s.queries_seeing(key, key + 1), s.queries_seeing(key + 8, key + 9)};
 #pragma unroll
-    for (int x = 0; x < Br / 2; x += 2) {
+    for (int x = Br / 2 - 2; x >= 0; x -= 2) {  // in this order, here and in find_dS, no register spills
         float2 both = *reinterpret_cast<const float2*>(L + column_of(x));
         float pair[2];
         for (int e = 0; e < 2; e++) {
@@ -205,7 +205,7 @@ __device__ __forceinline__ void find_P(Weights& P, Scores& S, const float* L, co
 __device__ void find_dS(Weights& dS, Weights& P, const Scores& S, Scores& dP, const float* Delta) {
     wgmma_settle(dP);
 #pragma unroll
-    for (int x = 0; x < Br / 2; x += 2) {
+    for (int x = Br / 2 - 2; x >= 0; x -= 2) {
         float2 both = *reinterpret_cast<const float2*>(Delta + column_of(x));
         dS[x / 8][x / 2 % 4] = pack2<T>(S[x] * (dP[x] - both.x), S[x + 1] * (dP[x + 1] - both.y));
 #if !CAPPED
