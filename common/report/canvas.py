@@ -16,7 +16,7 @@ from ..system.terminal import printable
 
 INK, MUTED, RULE = "#1f2328", "#59636e", "#dfe3e8"
 OURS, OURS_PALE, PEER, PEER_PALE, OTHER = "#1f63c6", "#a3c1ec", "#d9730d", "#f3cda4", "#c3c9d1"
-GREEN, PURPLE = "#12866f", "#8250b8"
+GREEN, PURPLE, RED = "#12866f", "#8250b8", "#c62f4b"
 TINY, SMALL, NORMAL, LARGE = 7.5, 8.0, 9.0, 12.0
 WIDE, NARROW = 660, 330  # points
 LETTER = 0.52  # the mean width of a character, as a share of the font's size

@@ -57,7 +57,7 @@ def speedups(canvas: Canvas, run: Run) -> None:
             canvas.text(14, y, topic(climb.recipe), 120)
         canvas.text(222, y, climb.name, 90, SMALL, color=MUTED, ha="right")
         canvas.text(498, y, f"{climb.ratio:.2f}x", color=OURS if won else PEER, weight="bold", ha="right")
-        canvas.text(508, y, climb.peers, 156, SMALL, color=MUTED)
+        canvas.text(508, y, climb.peers, 140, SMALL, color=MUTED)
         axes.barh(i, climb.ratio - 1, 0.62, left=1, color=OURS_PALE if won else PEER_PALE)
     dots = [(race.ratio, i) for i, climb in enumerate(climbs) for race in climb.races]
     colours = [OURS if is_won(ratio) else PEER for ratio, _ in dots]

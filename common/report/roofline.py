@@ -10,8 +10,9 @@ from .roofs import ROOFS, Column, bandwidth, columns
 from .run import Run
 
 LOOKS = {8: ("8-bit", "TOP/s", PURPLE), 16: ("16-bit", "TFLOP/s", OURS), 32: ("fp32", "TFLOP/s", GREEN)}
-LEFT, TOP, RIGHT, BOTTOM = 56, 54, 536, 414
+LEFT, TOP, RIGHT, BOTTOM = 56, 54, 530, 514
 LINE = 11  # points between labels
+MOST_HEADROOM = 12  # doublings of the highest rate shown
 
 
 @chart
@@ -57,7 +58,11 @@ def roofline(canvas: Canvas, run: Run) -> None:
 def _label_above_slope(axes: Axes, shown: Sequence[Column], slope: float) -> None:
     """A staircase: each label is above the last and ends at its own column, so no leader crosses a label."""
     shown = sorted(shown, key=lambda column: (round(column.intensity, 1), max(column.rates.values())))
-    roofs = [axes.transData.transform((column.intensity, column.intensity * slope)) for column in shown]
+    for _ in range(MOST_HEADROOM):  # the axis grows until the staircase fits above the slope
+        roofs = [axes.transData.transform((column.intensity, column.intensity * slope)) for column in shown]
+        if all(y + LINE * (len(roofs) - i) <= axes.bbox.y1 for i, (_, y) in enumerate(roofs)):
+            break
+        axes.set_ylim(top=2 * axes.get_ylim()[1])
     for column, (x, _), y in zip(shown, roofs, spread([y + LINE for _, y in roofs], LINE, axes.bbox.y1)):
         _label(axes, column, [(x, y), (x - 3, y)], "right")
 

@@ -16,6 +16,7 @@ from .canvas import (
     OURS,
     PEER,
     PURPLE,
+    RED,
     SMALL,
     TINY,
     WIDE,
@@ -50,7 +51,7 @@ def attention(canvas: Canvas, run: Run) -> None:
     canvas.begin(
         316, "Attention against the length of the sequence", f"{run.cards}, {run.findings(TIME_BY_LENGTH)[0][1]}."
     )
-    ours, theirs = cycle(["#6f9fe3", OURS]), cycle(["#9aa3ad", GREEN, PEER, INK])
+    ours, theirs = cycle(["#6f9fe3", OURS]), cycle(["#9aa3ad", GREEN, PEER, INK, PURPLE, RED])
     styles: dict[tuple[bool, str], dict[str, Any]] = {
         key: {"color": next(ours), "marker": "o", "linewidth": 2, "markersize": 4}
         if key[0]
