@@ -55,6 +55,8 @@ template <class T> struct Pointee : Number<T> {};
 template <class T> struct Pointee<const T> : Pointee<T> {};
 template <class T> struct Pointee<volatile T> : Pointee<T> {};
 template <class T> struct Pointee<const volatile T> : Pointee<T> {};
+template <class T> struct Pointee<T*> : Entry<T*, POINTER, typename Pointee<T>::type> {};
+template <class T> struct Pointee<T* __restrict__> : Pointee<T*> {};
 template <class T, size_t N> struct Pointee<T[N]> : Pointee<T> {};
 template <class T, size_t N> struct Pointee<const T[N]> : Pointee<T> {};
 

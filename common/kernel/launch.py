@@ -17,7 +17,7 @@ from ..inputs import check_tensors
 from ..system.cards import Card, card_of, default_device, is_simulating
 from ..system.compiler import Binary
 from . import gpu, mistakes, simulated
-from .signature import Argument
+from .signature import Argument, Table
 from .tensor_map import TensorMap
 from .variant import Define, Snippet, Variant, compiled_variant, deduced_types, device_code, simple_variant
 
@@ -83,9 +83,11 @@ class Kernel(Snippet):
         card, copied = card_of(device), tuple(variables.items()) if variables else ()
         launch = Launch(variant, card, *sizes, early, cooperative, device, copied)
         if not self.in_recipe:  # a recipe's launcher has checked its tensors, and may pass a view for its address
-            for x in converted:
-                if type(x) is not bytes and isinstance(x, torch.Tensor):
+            for x in mistakes.flattened(arguments):
+                if isinstance(x, torch.Tensor):
                     check_tensors(**{f"each tensor of kernel {variant.name}": x})
+            if device.type == "cuda":
+                converted = [x.on_device() if isinstance(x, Table) else x for x in converted]
             mistakes.check_strides(variant, arguments, defines)
             mistakes.check_options(variant, card.arch, sizes[1], shared is not None, cooperative, *variables or ())
         _check_dimensions(variant, *sizes)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from .signature import ByValue, Field, MapParameter, Parameter, Pointer
+from .signature import ByValue, Field, MapParameter, Parameter, Pointer, TableParameter
 
 MOST_MEMBERS = 32
 KINDS = "opaque bool signed unsigned char float bfloat e4m3 e5m2 pointer array struct".split()  # noqa: SIM905
@@ -70,7 +70,10 @@ def read_answer(
         if name in maps:
             parameters.append(MapParameter(name))
         elif size == 8 and [field.code for field in fields] == ["P"] and not fields[0].is_member:
-            parameters.append(Pointer(name, fields[0].dtypes))
+            entries = fields[0].entries
+            parameters.append(
+                Pointer(name, fields[0].dtypes) if entries is None else TableParameter(name, entries)
+            )
         else:
             parameters.append(ByValue.of(name, size, fields))
     return tuple(parameters), [_read_type(numbers)[2][0].dtypes for _ in range(next(numbers))]
@@ -81,6 +84,8 @@ def _read_type(numbers: Iterator[int]) -> tuple[int, int, list[Field]]:
     kind, size, alignment = KINDS[next(numbers)], next(numbers), next(numbers)
     if kind == "pointer":
         pointee = _read_type(numbers)[2]
+        if pointee[0].code == "P":
+            return size, alignment, [Field(0, "P", (), entries=pointee[0].dtypes)]
         pairs = [
             dtype.to_complex() for dtype in pointee[0].dtypes if len(pointee) == 2 and pointee[0].code in "fd"
         ]

@@ -74,6 +74,7 @@ class Field(NamedTuple):
     code: str  # the struct module's, or a key of NARROW_FLOATS. "P" is a pointer, and "12s" 12 opaque bytes.
     dtypes: tuple[torch.dtype, ...]
     is_member: bool = False
+    entries: tuple[torch.dtype, ...] | None = None  # of a pointer to pointers: the dtypes that those take
 
 
 class Struct(NamedTuple):
@@ -91,6 +92,34 @@ class Struct(NamedTuple):
         for offset, tensor in self.pointers:
             data[offset : offset + 8] = tensor.data_ptr().to_bytes(8, sys.byteorder)
         return bytes(data)
+
+
+class Table(Struct):
+    """An array of pointers, of which the kernel gets the address."""
+
+    def on_device(self) -> torch.Tensor:
+        return torch.frombuffer(bytearray(self.encode()), dtype=torch.int64).to(self.device)
+
+
+@dataclass(frozen=True)
+class TableParameter:
+    """A pointer to pointers. Takes a list of tensors, or else what a `void*` takes."""
+
+    name: str
+    dtypes: tuple[torch.dtype, ...]
+
+    def convert(self, value: object) -> Table | torch.Tensor | None:
+        if not isinstance(value, (tuple, list)):
+            if isinstance(value, torch.Tensor) and value.dtype not in (torch.int64, torch.uint64):
+                raise TypeError(
+                    f"{self.name} points to pointers: pass a list of tensors, not one of {value.dtype}"
+                )
+            return Pointer(self.name, ()).convert(value)
+        entries = (Pointer(f"{self.name}[{i}]", self.dtypes).convert(entry) for i, entry in enumerate(value))
+        pointers = tuple((8 * i, tensor) for i, tensor in enumerate(entries) if tensor is not None)
+        if len({tensor.device for _, tensor in pointers}) != 1:
+            raise ValueError(f"{self.name} needs at least one tensor, and all on one device")
+        return Table(bytes(8 * len(value)), pointers)
 
 
 @dataclass(frozen=True)
@@ -126,7 +155,7 @@ class ByValue:
 
     def _pack_special(self, members: list[object]) -> bytes | Struct:
         pointers = []
-        for i, (offset, code, dtypes, _) in self.special:
+        for i, (offset, code, dtypes, *_) in self.special:
             member = members[i]
             if code == "P":
                 if (tensor := Pointer(f"{self.name}[{i}]", dtypes).convert(member)) is not None:
@@ -164,7 +193,7 @@ class Place(NamedTuple):
     layout: Layout | None = None
 
 
-Parameter = Pointer | ByValue | MapParameter
+Parameter = Pointer | TableParameter | ByValue | MapParameter
 Argument = torch.Tensor | TensorMap | Struct | bytes | None
 
 

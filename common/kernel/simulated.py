@@ -9,7 +9,7 @@ import torch
 
 from .. import simulator
 from ..simulator import flow, parse
-from .signature import Argument, Struct
+from .signature import Argument, Struct, Table
 from .tensor_map import TensorMap
 
 if TYPE_CHECKING:
@@ -23,6 +23,9 @@ def launch(plan: Launch, arguments: list[Argument]) -> None:
             values.append(_buffer(parameter.name, argument))
         elif isinstance(argument, TensorMap):
             values.append(simulator.TensorMap(_buffer(parameter.name, argument.tensor), *argument.layout))
+        elif isinstance(argument, Table):
+            buffers = {at: _buffer(f"{parameter.name}[{at // 8}]", tensor) for at, tensor in argument.pointers}
+            values.append(simulator.Buffer(parameter.name, np.zeros(len(argument.data), np.uint8), buffers))
         elif isinstance(argument, Struct):
             buffers = {at: _buffer(f"{parameter.name}'s pointer", tensor) for at, tensor in argument.pointers}
             values.append(simulator.Struct(argument.data, buffers))

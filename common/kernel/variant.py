@@ -169,13 +169,15 @@ def compiled_variant(
 
 
 def deduced_types(code: DeviceCode, arguments: Sequence[object]) -> dict[str, Define]:
-    """As in C++, a template's type T is that of the tensor which is passed for a `T*`."""
+    """As in C++, a template's type T is that of the tensor which is passed for a `T*`, or in a `T**`."""
     types: dict[str, Define] = {}
     if code.template_parameters:
         for words, argument in zip(code.parameters, arguments):
             stem = words[words[0] in ("const", "volatile")]
-            if stem in code.template_parameters and isinstance(argument, torch.Tensor):
-                types.setdefault(stem, argument.dtype)
+            is_table = words.count("*") + words.count("[") > 1 and isinstance(argument, (tuple, list)) and argument
+            tensor = argument[0] if is_table else argument  # type: ignore[index]
+            if stem in code.template_parameters and isinstance(tensor, torch.Tensor):
+                types.setdefault(stem, tensor.dtype)
     return types
 
 

@@ -9,14 +9,16 @@ machine    the state of a batch of blocks    mbarrier, tma, wgmma          Hoppe
 memory     address spaces and their bounds   calls                         printf, assert, recursion
 addresses  one access by many threads        wmma                          fragments of <mma.h>
 inline     calls -> copies of the function
+meetings   lanes in different branches
 counters   sectors, bank conflicts, FLOPs
 faults     the errors
 
 The checks
-races         races in shared memory, with `clocks` for Hopper's kernels
+races         races in shared memory, with `clocks` for Hopper's kernels, `remote` for the memory of another
+              block, and `lanes` for barriers of part of a warp
 global_races  races in global memory: `roles` says what an access is for, `shadow` who touched what, and
               `ordering` what barriers, fences and flags guarantee
-garbage       values that a shuffle took from a missing lane, or an early load from unwritten memory
+garbage       values that a shuffle took from a missing lane, or a load from unwritten memory
 loops         endless loops
 """
 

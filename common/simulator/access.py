@@ -18,14 +18,15 @@ CACHE_HINTS = (
     *(f"L2::{size}B" for size in (64, 128, 256)),
 )
 ORDERINGS = ("volatile", "relaxed", "acquire", "release", "acq_rel", "sc")
-SCOPES = ("weak", "cta", "gpu", "gl", "sys")
+SCOPES = ("weak", "cta", "cluster", "gpu", "gl", "sys")
+SHARED = ("shared", "shared::cta", "shared::cluster")
 
 
 def state_space(op: Op, width: int) -> str:
     """Takes the modifiers that all accesses share, and returns the address space."""
     op.polls = op.take(*ORDERINGS) is not None
     op.ignore(*CACHE_HINTS, *SCOPES)
-    space = (op.take("global", "shared", "shared::cta", "local", "const", "param") or "generic").split(":")[0]
+    space = (op.take("global", *SHARED, "local", "const", "param") or "generic").split(":")[0]
     if space in ("shared", "generic"):
         op.shared_width = width
     return space
@@ -61,6 +62,8 @@ def ld(op: Op) -> Step:
     type = op.type()
     dtype, writes, address = DTYPES[type], op.writers(op.operands[0], type), op.pointer(op.operands[1])
     width = dtype.itemsize * len(writes)
+    registers = map(op.source.scope.register, op.operands[0].strip("{}").split(","))
+    op.elements = tuple(register.name if register else "" for register in registers)
     space = state_space(op, width)
 
     def step(m: Machine) -> None:
@@ -152,7 +155,7 @@ def _in_turn(function: Callable[..., Array], cells: Array, index: Array, operand
 def cvta(op: Op) -> Step:
     """Converts between an address within one space and a generic address, which says which space."""
     sign = -1 if op.take("to") else 1
-    space = op.require("global", "const", "param", "shared", "shared::cta", "local").split(":")[0]
+    space = op.require("global", "const", "param", *SHARED, "local").split(":")[0]
     op.require("u64")
     offset = sign * {"shared": SHARED_WINDOW, "local": LOCAL_WINDOW}.get(space, 0) << WINDOW_BITS
     return op.compute(lambda address: address + offset if offset else address, "s64", "s64")
@@ -161,7 +164,7 @@ def cvta(op: Op) -> Step:
 @instruction("isspacep")
 def is_in_space(op: Op) -> Step:
     """Whether a generic address lies in a space, as __isShared and its relatives ask."""
-    space = op.require("global", "shared", "shared::cta", "shared::cluster", "local").split(":")[0]
+    space = op.require("global", *SHARED, "local").split(":")[0]
     windows = {"shared": [SHARED_WINDOW], "local": [LOCAL_WINDOW], "global": [SHARED_WINDOW, LOCAL_WINDOW]}[space]
     return op.compute(lambda at: np.isin(at >> WINDOW_BITS, windows, invert=space == "global"), "pred", "s64")
 
@@ -171,7 +174,7 @@ def fence(op: Op) -> Step:
     """__threadfence() and its relatives. Every store is seen at once here, so only the race check takes note."""
     block_only = "cta" in op.modifiers
     orders_data = not op.take("tensormap", "mbarrier_init")
-    op.ignore(*ORDERINGS, *SCOPES, "cluster")
+    op.ignore(*ORDERINGS, *SCOPES)
     return lambda m: m.memory.order.fence(block_only) if orders_data else None
 
 

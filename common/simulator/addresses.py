@@ -1,13 +1,19 @@
 """Describes one access to memory by many threads."""
 
-from typing import NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from .faults import Location
 from .machine import Array, first, value_of
 
+if TYPE_CHECKING:
+    from .decode import Op
+
 Pointer = tuple[Array, int]  # the operand [register + offset]
+RANK_SHIFT = 24  # mapa puts 1 + the rank of a block of the cluster in these bits of a shared address
 
 
 class Pattern:
@@ -48,3 +54,13 @@ class Access(NamedTuple):
     @property
     def address(self) -> Array:
         return self.pattern.relative + self.low
+
+    def needed(self, op: Op, finest: int = 1) -> list[Access]:
+        """The parts of a load that can race. The compiler may fetch a whole vector for some of its members."""
+        if len(op.elements) < 2 or (width := self.width // len(op.elements)) < finest:
+            return [self]
+        starts = [i * width for i, name in enumerate(op.elements) if name and name not in op.last_uses]
+        if len(starts) in (0, len(op.elements)):
+            return [self]
+        last = self.high - self.width
+        return [self._replace(width=width, low=self.low + at, high=last + at + width) for at in starts]

@@ -20,6 +20,14 @@ from .machine import WARP, Array, Machine
 WARP_AGENT, WGMMA, TMA_STORE, TMA_LOAD = 0, 32, 64, 96  # where each kind's numbers begin
 AGENTS = TMA_LOAD + 64  # of one block
 REMEMBERED_GROUPS = 16
+CONFLICTS = {
+    "reads": ("writes", "updates"),
+    "tests": ("writes",),  # a read before an atomic: see Role.peeks
+    "updates": ("reads", "writes"),
+    "writes": ("reads", "tests", "writes", "updates"),
+    "fills": ("reads", "tests", "writes", "updates"),  # the start of an asynchronous copy; its end is a write
+}
+PAST_TENSE = {"reads": "read", "tests": "read", "writes": "wrote", "updates": "atomically updated"}
 
 CULPRITS: dict[int, tuple[Kind, str]] = {
     WARP_AGENT: (
@@ -50,7 +58,7 @@ class Touches(NamedTuple):
 
     cell: Array  # numbered through the batch
     thread: Array  # who gave the order, numbered through the batch
-    agent: Array  # who carries it out, numbered within the block that owns the cell
+    agent: Array  # who carries it out, numbered from the first agent of the block that owns the cell
 
 
 class Clocks:
@@ -65,9 +73,9 @@ class Clocks:
         self.commits = {
             kind: np.zeros((len(self.known), REMEMBERED_GROUPS), np.int32) for kind in (WGMMA, TMA_STORE)
         }
-        # For each cell: its last write, and each agent's last read.
+        # For each cell: its last write, and each agent's last access of every other kind.
         self.writer, self.write_time = np.zeros((2, m.blocks * cells), np.int32)
-        self.read_time: dict[int, Array] = {}
+        self.times: dict[str, dict[int, Array]] = {verb: {} for verb in PAST_TENSE}
 
     @property
     def now(self) -> int:
@@ -110,15 +118,20 @@ class Clocks:
         cell, warp = touches.cell, touches.thread // WARP
         self.known[warp, self.own[warp]] = self.now
         first_column = warp * self.known.shape[1] + self.column(cell[..., :1] // self.cells, 0)
-        if verb in ("writes", "fills"):
-            for agent, times in self.read_time.items():
-                if (racing := times.take(cell) > self.known.take(first_column + agent)).any():
-                    self._report(touches, verb, racing, np.array(agent), times[cell], "read")
+        for earlier in CONFLICTS[verb]:
+            for agent, times in self.times[earlier].items():
+                # A visitor from another block may have no column for this cell, and then never touched it.
+                if (racing := times.take(cell) > self.known.take(first_column + agent, mode="clip")).any():
+                    self._report(touches, verb, racing, np.array(agent), times[cell], PAST_TENSE[earlier])
         writer, written = self.writer.take(cell), self.write_time.take(cell)
         if (racing := written > self.known.take(first_column + writer)).any():
             self._report(touches, verb, racing, writer, written, "wrote")
-        if verb == "reads" and touches.agent.min() >= WGMMA and (by_thread := writer < WGMMA).any():
-            writing_warp = cell // self.cells * self.warps + writer * by_thread
+        if (
+            verb == "reads"
+            and touches.agent.min() % AGENTS >= WGMMA
+            and (by_thread := writer % AGENTS < WGMMA).any()
+        ):
+            writing_warp = (cell // self.cells + writer // AGENTS) * self.warps + writer % AGENTS * by_thread
             unfenced = by_thread & (written > np.maximum(self.fenced[writing_warp], self.fenced[warp]))
             if unfenced.any():
                 advice = (
@@ -133,9 +146,9 @@ class Clocks:
             self.writer[touches.cell], self.write_time[touches.cell] = touches.agent, self.now
         elif verb != "fills":
             for agent in np.unique(touches.agent).tolist():
-                if agent not in self.read_time:
-                    self.read_time[agent] = np.zeros(self.m.blocks * self.cells, np.int32)
-                self.read_time[agent][touches.cell[touches.agent[:, 0] == agent]] = self.now
+                if agent not in self.times[verb]:
+                    self.times[verb][agent] = np.zeros(self.m.blocks * self.cells, np.int32)
+                self.times[verb][agent][touches.cell[touches.agent[:, 0] == agent]] = self.now
 
     def _report(
         self, touches: Touches, verb: str, racing: Array, agent: Array, time: Array, did: str, advice: str = ""
@@ -143,9 +156,13 @@ class Clocks:
         cell, thread, other, when = (
             int(np.broadcast_to(value, racing.shape)[racing][0]) for value in (*touches[:2], agent, time)
         )
+        block, other = divmod(cell // self.cells * AGENTS + other, AGENTS)
         base = max(kind for kind in CULPRITS if kind <= other)
+        whose = f" of block {block % self.m.cluster} of the cluster" * (block != thread // self.m.threads)
         kind, explanation = CULPRITS[base]
-        explanation = (advice or explanation).format(number=other - base, did=did, line=self.lines[when])
-        actor = ("it", "its wgmma", "its TMA copy")[min(touches.agent.min() // WGMMA, 2)]
+        explanation = (advice or explanation).format(
+            number=f"{other - base}{whose}", did=did, line=self.lines[when]
+        )
+        actor = ("it", "its wgmma", "its TMA copy")[min(touches.agent.min() % AGENTS // WGMMA, 2)]
         culprit = divmod(thread, self.m.threads)
         raise self.m.fault(kind, culprit, f"{actor} {verb} {self.describe(cell)}. {explanation}")

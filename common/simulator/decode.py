@@ -13,7 +13,7 @@ import re
 from collections.abc import Callable
 from functools import cache
 from operator import setitem
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,10 +40,19 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "pred": np.dtype(bool),
 }
 SPECIAL_REGISTER = re.compile(
-    r"%(n?(tid|ctaid)\.[xyz]|laneid|warpid|lanemask_(eq|[lg][te])|cluster_n?ctarank|dynamic_smem_size)"
+    r"%((n?(tid|ctaid|clusterid)|cluster_n?ctaid)\.[xyz]|cluster_n?ctarank"
+    r"|laneid|warpid|lanemask_(eq|[lg][te])|dynamic_smem_size)"
 )
 # Registers that describe the hardware. The simulator has one multiprocessor.
 STAND_INS = {"%smid": "0", "%nsmid": "1", "%nwarpid": "64", "%gridid": "1"}
+
+
+class Offer(NamedTuple):
+    """What a lane brings to a __syncwarp(), a shuffle or a vote."""
+
+    members: Reader  # its mask
+    value: Reader
+    register: str  # that holds the value, if one does
 
 
 class Op:
@@ -52,6 +61,7 @@ class Op:
     step: Step
     last_uses: tuple[str, ...] = ()  # registers that nothing reads after this instruction
     gate: Gate | None = None
+    offer: Offer | None = None
     # For an instruction that waits for a signal: what its threads do first, which of them have had the
     # signal, and what to tell the user if it never comes.
     on_arrival: Step | None = None
@@ -61,6 +71,7 @@ class Op:
     delivers_late = False  # its results may be used only after a wait
     polls = False  # it can read what another thread writes during the launch
     shared_width = 0  # the bytes a thread may touch in shared memory
+    elements: tuple[str, ...] = ()  # of a load: the register that takes each
     flops = tensor_flops = 0  # for each thread
 
     def __init__(self, source: Instruction, symbols: dict[str, int]) -> None:

@@ -1,8 +1,8 @@
 """Follows the garbage that a shuffle gets from a lane which takes no part in it.
 
 Reading such a lane is harmless in itself: most reductions compute values in their upper lanes that nobody wants.
-It becomes a fault when the value reaches memory, an address or a branch. The same goes for unwritten shared
-memory that is loaded early, or as part of a vector.
+It becomes a fault when the value reaches memory, an address, a branch or a vote. The same goes for unwritten
+shared memory that is loaded early, as part of a vector, or by CUB.
 """
 
 from typing import NoReturn
@@ -39,11 +39,11 @@ def origin_of(m: Machine, shuffle: Op | KernelFault, lane: Array, in_mask: Array
 
 def mark_unwritten(m: Machine, unwritten: Array, fault: KernelFault) -> None:
     """Marks the results of the current load. `unwritten` has a flag for each cell that each thread reads."""
-    origin, elements = origin_of(m, fault, m.lane, np.ones(1, bool)), m.op.operands[0].strip("{}").split(",")
+    origin, elements = origin_of(m, fault, m.lane, np.ones(1, bool)), m.op.elements
     parts = np.split(unwritten.repeat(len(elements), axis=2), len(elements), axis=2)
-    for element, part in zip(elements, parts):
-        if register := m.op.source.scope.register(element):
-            mark(m, register.name, origin * part.any(axis=2))
+    for name, part in zip(elements, parts):
+        if name:
+            mark(m, name, origin * part.any(axis=2))
 
 
 def follow(m: Machine, op: Op) -> None:
@@ -71,7 +71,7 @@ def follow(m: Machine, op: Op) -> None:
                 found = found * ~((origin(operand) == 0) & (truth(operand) == (op.opcode == "or")))
         if guard := op.source.guard:
             enabled = truth(guard) | (origin(guard) != 0)
-        if not op.writes or op.opcode in ("ld", "atom"):
+        if not op.writes or op.gate or op.opcode in ("ld", "atom"):
             _require_sound(m, op, found * enabled)
         for name in op.writes:
             mark(m, name, np.where(enabled, found, m.garbage.get(name, clean)))

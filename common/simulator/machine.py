@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +27,14 @@ Dim3 = tuple[int, int, int]
 Unit = TypeVar("Unit")
 
 WARP = 32
+
+
+class Meeting(NamedTuple):
+    """The threads that take part in a shuffle or a vote, the value that each brings, and the garbage in it."""
+
+    threads: Array
+    value: Array
+    garbage: Array
 
 
 class Machine:
@@ -54,6 +62,7 @@ class Machine:
         self.where = Location("<ptx>", 0)
         self.alone = True  # every thread that has not exited is active
         self.undelivered: dict[str, int] = {}  # their registers that a wgmma has yet to write
+        self.meeting: Meeting | None = None  # if they meet lanes in another branch: see meetings.py
 
     def unit(self, kind: Callable[[Machine], Unit]) -> Unit:
         """The private state of a family of instructions, made on first use."""
@@ -85,9 +94,14 @@ class Machine:
         """The value of %tid.x and its relatives."""
         stem, _, axis = name[1:].partition(".")
         if axis:
+            x, y, z = coordinates(np.array(self.block_ids)[:, None], self.grid)
             vectors = {
                 "tid": coordinates(self.thread, self.block),
-                "ctaid": coordinates(np.array(self.block_ids)[:, None], self.grid),
+                "ctaid": (x, y, z),
+                "cluster_ctaid": (x % self.cluster, 0, 0),
+                "cluster_nctaid": (self.cluster, 1, 1),
+                "clusterid": (x // self.cluster, y, z),
+                "nclusterid": (self.grid[0] // self.cluster, *self.grid[1:]),
                 "ntid": self.block,
                 "nctaid": self.grid,
             }

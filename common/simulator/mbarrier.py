@@ -8,11 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .addresses import RANK_SHIFT
 from .clocks import AGENTS, TMA_LOAD
 from .decode import Op, Reader, Step, instruction
 from .machine import WARP, Array, Machine, value_of
-
-RANK_SHIFT = 24  # mapa puts 1 + the rank of another block in these bits of a shared address
 
 
 @dataclass
@@ -166,9 +165,3 @@ def try_wait(op: Op) -> Step:
 
     op.signal, op.explain = signal, explain
     return step
-
-
-@instruction("mapa.shared::cluster.u32")
-def mapa(op: Op) -> Step:
-    """The address of the same place in the shared memory of another block of the cluster."""
-    return op.compute(lambda at, rank: at % (1 << RANK_SHIFT) | rank + 1 << RANK_SHIFT, "u32", "u32", "u32")

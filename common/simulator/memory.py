@@ -4,13 +4,14 @@ Every buffer lies in the middle of its own 1 TiB window of addresses. A pointer'
 which buffer it came from, however far it has strayed.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from . import remote
 from .addresses import Access, Pattern, Pointer
 from .global_races import GlobalChecker
 from .machine import Array, Machine, first, value_of
@@ -30,6 +31,7 @@ class Buffer:
 
     name: str
     data: Array
+    buffers: dict[int, "Buffer"] = field(default_factory=dict)  # if it holds pointers: one for each offset
 
 
 @dataclass
@@ -60,6 +62,7 @@ class Region(NamedTuple):
     base: int  # the simulated address of data[0]
     space: str
     tensor_map: TensorMap | None = None
+    is_table: bool = False  # of pointers
 
 
 NOWHERE = Region("", np.zeros(0, np.uint8), 0, "global")
@@ -144,7 +147,7 @@ class Layout:
 
     def windows_behind(self, symbols: set[str] | None, regions: dict[int, Region]) -> set[int]:
         """The windows of these variables, and of all that they point to. None stands for every variable."""
-        if symbols is None:
+        if symbols is None or any(region.is_table for region in regions.values()):
             return set(regions)
         windows = {self.addresses[symbol] >> WINDOW_BITS for symbol in symbols} & regions.keys()
         for data in [regions[window].data for window in windows if regions[window].space == "param"]:
@@ -156,10 +159,17 @@ def _add_buffer(regions: dict[int, Region], buffer: Buffer, i: int) -> bytes:
     """Gives argument i's buffer a window, and returns the pointer to it."""
     if buffer.data.dtype != np.uint8 or buffer.data.ndim != 1 or not buffer.data.flags.c_contiguous:
         raise TypeError(f"args[{i}]: pass the data of {buffer.name} as a contiguous 1-D uint8 array")
+    for offset, inner in buffer.buffers.items():
+        buffer.data[offset : offset + 8] = list(_add_buffer(regions, inner, i))
     window = FIRST_BUFFER_WINDOW + len(regions)
     base = _middle(window) + buffer.data.ctypes.data % 256  # keeps the real pointer's alignment
-    regions[window] = Region(buffer.name, buffer.data, base, "global")
+    regions[window] = Region(buffer.name, buffer.data, base, "global", is_table=bool(buffer.buffers))
     return base.to_bytes(8, "little")
+
+
+def _in_region(region: Region, access: Access) -> Place:
+    cells = region.data[access.low - region.base : access.high - region.base].view(cell_type(access.width))
+    return Place(access, cells, access.pattern.indices(access.width))
 
 
 class Memory:
@@ -185,18 +195,30 @@ class Memory:
         self.patterns: dict[tuple[int, int], Pattern] = {}
 
     def locate(
-        self, space: str, threads: Array, pointer: Pointer, width: int, verb: str, value: Array | None = None
+        self,
+        space: str,
+        threads: Array,
+        pointer: Pointer,
+        width: int,
+        verb: str,
+        value: Array | None = None,
+        owner: Array | None = None,
     ) -> list[Place]:
         """Checks and counts an access of `width` bytes per thread.
 
-        There is one place for each buffer that the threads point into: nearly always a single one.
+        There is one place for each buffer that the threads point into: nearly always a single one. For the
+        shared memory of other blocks, `owner` has the row of the block that each one reaches.
         """
         register, offset = pointer
         pattern = self._pattern(register, threads)
         low = pattern.lowest + offset
         access = Access(verb, threads, pattern, width, low, low + pattern.extent + width, self.m.where, value)
+        place: Callable[[Access], Place]
+        if space == "shared" and self.shared.clocked and access.high > remote.LOWEST_MAPPED:
+            owners = remote.by_owner(self.m, access, pointer)
+            return [self.locate(space, part, at, width, verb, value, row)[0] for part, at, row in owners]
         if space == "shared":
-            place = self._shared
+            place = self._shared if owner is None else partial(self._remote, owner)
         elif space == "local":
             place = self._local
         elif (window := low >> WINDOW_BITS) != (low + pattern.extent) >> WINDOW_BITS:
@@ -241,14 +263,14 @@ class Memory:
             )
 
     def _global(self, access: Access) -> Place:
-        region, width = self.regions.get(access.low >> WINDOW_BITS, NOWHERE), access.width
+        region = self.regions.get(access.low >> WINDOW_BITS, NOWHERE)
         self._check_bounds("global", access, region.base, region.base + len(region.data))
         if self.m.counts and region.space == "global":
             self.m.counts.add_global(self.m, access)
-        cells = region.data[access.low - region.base : access.high - region.base].view(cell_type(width))
-        place = Place(access, cells, access.pattern.indices(width))
+        place = _in_region(region, access)
         if access.verb != "writes":  # a store is checked with its value
-            self.check_global_races(place)
+            for part in access.needed(self.m.op):
+                self.check_global_races(place if part is access else _in_region(region, part))
         return place
 
     def check_global_races(self, place: Place, value: Array | None = None) -> None:
@@ -262,6 +284,12 @@ class Memory:
         if self.m.counts:
             self.m.counts.add_shared(self.m, access)
         return self.in_shared(access)
+
+    def _remote(self, owner: Array, access: Access) -> Place:
+        self._check_bounds("shared", access, 0, self.shared_size)
+        remote.check_visit(self.m, access, owner)
+        indices = access.pattern.indices(access.width) + owner * (self.shared_size // access.width)
+        return Place(access, self.shared_data[access.low :].view(cell_type(access.width)), indices)
 
     def in_shared(self, access: Access) -> Place:
         cells = self.shared_data[access.low :].view(cell_type(access.width))

@@ -19,6 +19,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from .faults import Location
+from .lanes import LaneClocks
 from .machine import WARP, Array, Machine, select
 from .roles import Role
 
@@ -149,6 +150,7 @@ class Order:
         # For each thread, the time of its last __syncthreads(); of that or a __syncwarp(); of any warp-wide
         # instruction. The last orders only earlier reads, since it has to wait for their values.
         self._block_synced = self._warp_synced = self._warp_met = np.zeros((1, 1), np.int32)
+        self._lanes: LaneClocks | None = None
         self._ticks: list[int] = []  # the time of clocks.py at each event of this batch
         self._log.append(partial(Signals.begin_batch, peers=self.peers))
 
@@ -163,8 +165,12 @@ class Order:
     def sync_block(self) -> None:
         self._block_synced = self._stamped(self._block_synced)
 
-    def sync_warp(self) -> None:
-        self._warp_synced = self._stamped(self._warp_synced)
+    def sync_warp(self, members: Array | None) -> None:
+        if members is None:
+            self._warp_synced = self._stamped(self._warp_synced)
+        else:
+            self._lanes = self._lanes or LaneClocks(self.m)
+            self._lanes.sync(members, self.now)
 
     def meet_in_warp(self) -> None:
         self._warp_met = self._stamped(self._warp_met)
@@ -217,6 +223,8 @@ class Order:
         unordered = ~same_block | since(self._block_synced)
         if same_warp.any():
             unordered &= ~same_warp | since(self._warp_synced) & (since(self._warp_met) | (not earlier_reads))
+            if self._lanes:
+                unordered &= ~(same_warp & self._lanes.orders(in_batch, other, time))
         answer = np.where(unordered, NO_SIGNAL, ORDERED)
         if not ((self.clocked or self.communicates) and unordered.any()):
             return answer

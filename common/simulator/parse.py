@@ -54,6 +54,7 @@ class Instruction:
     operands: list[str]
     where: Location
     scope: Scope
+    in_cub: bool = False  # it comes from one of CUB's headers, which the line `where` has called
 
 
 @dataclass
@@ -67,6 +68,7 @@ class Entry:
 
 CARRY = "%carry"  # the flag that add.cc sets, held as a register
 COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', re.S)
+CUB = re.compile(r"\bcub[/\\].*\.cuh$")
 STATEMENT = re.compile(r"\s*([{}]|\.loc\b[^\n]*|[\w$]+\s*:(?!:)|[^;]*;)")
 INSTRUCTION = re.compile(r"(?:@\s*(!?[%\w$]+)\s+)?([\w.:]+)\s*(.*)", re.S)
 OPERAND = re.compile(r"(?:[^,{[(]+|\{[^}]*\}|\[[^\]]*\]|\([^)]*\))+")
@@ -184,7 +186,7 @@ def _instructions(body: list[str], files: dict[int, str]) -> list[Instruction]:
     instructions: list[Instruction] = []
     scopes, numbers = [Scope(0, registers={CARRY: _register(CARRY, 0, "u32")})], count(1)
     frames: dict[tuple[int, ...], Location] = {}
-    where, label = Location("<ptx>", 0), ""
+    where, label, in_cub = Location("<ptx>", 0), "", False
     for text in filter(None, body):
         scope = scopes[-1]
         if text == "{":
@@ -195,9 +197,10 @@ def _instructions(body: list[str], files: dict[int, str]) -> list[Instruction]:
             label = text[:-1].strip()
             scopes[0 if label.startswith(GLOBAL_LABEL) else -1].labels[label] = len(instructions)
         elif not (directive := DIRECTIVE.match(text)):
-            instructions += _simplified(_instruction(text, where, scope))
+            instructions += _simplified(_instruction(text, where, scope, in_cub))
         elif directive[1] == "loc":
             location = _locate(text, files, frames)
+            in_cub = bool(CUB.search(files.get(_positions(text)[0][0], "")))
             where = location if location.line and not HEADER.search(location.file) else where
         elif directive[1] == "branchtargets":
             scope.labels[label] = re.findall(r"[\w$]+", text)[1:]
@@ -213,13 +216,13 @@ def _register(name: str, scope: int, type: str) -> Register:
     return Register(f"{name}#{scope}", type)
 
 
-def _instruction(text: str, where: Location, scope: Scope) -> Instruction:
+def _instruction(text: str, where: Location, scope: Scope, in_cub: bool) -> Instruction:
     match = INSTRUCTION.match(text)
     if match is None:
         raise UnsupportedInstruction(f"{where}: the simulator cannot parse `{text}`")
     guard, name, rest = match.groups()
     operands = OPERAND.findall("".join(rest.split()))
-    return Instruction(guard, name, operands, where, scope)
+    return Instruction(guard, name, operands, where, scope, in_cub)
 
 
 def _simplified(instruction: Instruction) -> list[Instruction]:

@@ -14,21 +14,14 @@ import numpy as np
 
 from . import garbage
 from .addresses import Access
-from .clocks import Clocks, Touches
+from .clocks import CONFLICTS, PAST_TENSE, Clocks, Touches
 from .faults import KernelFault, Kind
+from .lanes import LaneClocks
 from .machine import WARP, Array, Machine, compress, first, value_of
 from .parse import RESERVED_SHARED
 from .roles import Role, Roles, Use
 
 READY, UNWRITTEN, IN_FLIGHT, UNOWNED = range(4)  # the state of a cell
-CONFLICTS = {
-    "reads": ("writes", "updates"),
-    "tests": ("writes",),  # a read before an atomic: see Role.peeks
-    "updates": ("reads", "writes"),
-    "writes": ("reads", "tests", "writes", "updates"),
-    "fills": ("reads", "tests", "writes", "updates"),  # the start of an asynchronous copy; its end is a write
-}
-PAST_TENSE = {"reads": "read", "tests": "read", "writes": "wrote", "updates": "atomically updated"}
 
 
 class History:
@@ -73,6 +66,7 @@ class SharedChecker:
         # For each thread: the time of its last __syncthreads(), and of its last barrier of either kind.
         self.block_synced: Array = np.zeros(m.threads, np.int32)
         self.warp_synced: Array = np.zeros(m.threads, np.int32)
+        self.lanes: LaneClocks | None = None
         self.clocked = False
 
     def start_clocks(self) -> None:
@@ -96,12 +90,13 @@ class SharedChecker:
         if access.low in self.reserved:
             return
         self._check_state(access)
-        for verb in CONFLICTS[access.verb]:
-            if self.histories[verb].overlaps(access):
-                self._check_order(access, verb)
-        if self.clocked:
-            self.clocks.check(self._by_warps(access), access.verb)
-        self.record(access)
+        for part in access.needed(self.m.op, self.grain):
+            for verb in CONFLICTS[part.verb]:
+                if self.histories[verb].overlaps(part):
+                    self._check_order(part, verb)
+            if self.clocked:
+                self.clocks.check(self._by_warps(part), part.verb)
+            self.record(part)
 
     def _exchange(self, access: Access, role: Role) -> None:
         """Writing a flag leaves the warp's clock on it, and reading the flag takes that clock in."""
@@ -122,12 +117,17 @@ class SharedChecker:
     def check_chunks(self, verb: str, thread: Array, block: Array, addresses: Array, agent: Array) -> None:
         """As `check`, for the 16-byte chunks that TMA or wgmma touches: see Memory.locate_chunks."""
         cell = (addresses[:, :, None] // self.grain + np.arange(16 // self.grain)).reshape(len(addresses), -1)
+        self.check_cells(verb, block, Touches(cell, thread, agent), 16)
+
+    def check_cells(self, verb: str, block: Array, touches: Touches, width: int) -> None:
+        """As `check`, by the clocks alone. Each row's cells are numbered within the memory of its `block`."""
+        cell, thread, agent = touches
         outside = (cell < 0) | (cell >= self.cells)
         state = np.where(outside, UNOWNED, self.state.take(cell + block * self.cells, mode="clip"))
         if (bad := state > (UNWRITTEN if verb == "writes" else READY)).any():
             row, _ = at = first(bad)
             culprit = divmod(int(thread[row, 0]), self.m.threads)
-            raise self._bad_state(state[at], culprit, f"{verb} 16 bytes", int(cell[at]) * self.grain)
+            raise self._bad_state(state[at], culprit, f"{verb} {width} bytes", int(cell[at]) * self.grain)
         touches = Touches(cell + block * self.cells, thread, agent)
         self.clocks.check(touches, verb)
         self.clocks.record(touches, verb)
@@ -160,13 +160,17 @@ class SharedChecker:
             self.sync_warp()
             self.block_synced[self._active()] = len(self.lines) - 1
 
-    def sync_warp(self) -> None:
-        """The active threads have passed __syncwarp()."""
-        self.m.memory.order.sync_warp()
-        self._track(self.m.active)
+    def sync_warp(self, members: Array | None = None) -> None:
+        """The active threads have passed __syncwarp(). `members` are their masks, if those leave lanes out."""
+        self.m.memory.order.sync_warp(members)
+        self._track(self.m.active if members is None else self.m.alive)
         for history in self.histories.values():
             self._catch_up(history)
-        self.warp_synced[self._active()] = len(self.lines) - 1
+        if members is None:
+            self.warp_synced[self._active()] = len(self.lines) - 1
+        else:
+            self.lanes = self.lanes or LaneClocks(self.m)
+            self.lanes.sync(members, len(self.lines) - 1)
 
     def describe(self, address: int) -> str:
         if not self.arrays:
@@ -215,10 +219,10 @@ class SharedChecker:
         culprit = first(bad)
         worst, address = value_of(state, culprit).max(), int(value_of(access.address, culprit))
         fault = self._bad_state(worst, culprit, f"{access.verb} {access.width} bytes", address)
-        # The compiler loads from a fixed address before the test that says whether the value is needed, and a
-        # vector may have members that are never needed.
+        # The compiler loads from a fixed address before the test that says whether the value is needed, a vector
+        # may have members that are never needed, and CUB's merge reads one key too many.
         op, is_partial = self.m.op, not (bad & (state.min(axis=2) > READY)).any()
-        may_be_spare = not op.reads or (len(op.writes) > 1 and is_partial)
+        may_be_spare = not op.reads or (len(op.writes) > 1 and is_partial) or op.source.in_cub
         if op.opcode != "ld" or op.source.guard or not may_be_spare or state.max() > UNWRITTEN:
             raise fault
         garbage.mark_unwritten(self.m, state != READY, fault)
@@ -247,6 +251,11 @@ class SharedChecker:
         if unordered.any():
             same_warp = (history.lowest[cell] ^ thread) | (history.highest[cell] ^ thread) < WARP
             unordered &= ~same_warp | (time > self.warp_synced[number])
+            if self.lanes:
+                low, high = (
+                    self.lanes.orders(number, end[cell], time) for end in (history.lowest, history.highest)
+                )
+                unordered &= ~(same_warp & low & high)
         return unordered
 
     def _catch_up(self, history: History) -> None:
@@ -288,7 +297,8 @@ class SharedChecker:
             i = (distance >= min(distance.max(), WARP)).argmax()
             ends = int(history.lowest[cell[i]]), int(history.highest[cell[i]])
             other = max(ends, key=lambda end: end ^ int(thread[i]))
-            barrier = "__syncwarp() or __syncthreads()" if other ^ thread[i] < WARP else "__syncthreads()"
+            in_warp = "a __syncwarp() whose mask has both lanes" if self.lanes else "__syncwarp()"
+            barrier = f"{in_warp} or __syncthreads()" if other ^ thread[i] < WARP else "__syncthreads()"
             is_update = access.verb == "writes" and int((cell == cell[i]).sum()) > 1
             raise self.m.fault(
                 "shared-memory race",

@@ -12,7 +12,7 @@ from functools import reduce
 
 import numpy as np
 
-from . import garbage
+from . import garbage, remote
 from .counters import current_counts
 from .decode import Op
 from .faults import KernelFault
@@ -20,6 +20,7 @@ from .flow import Node, Program, load
 from .global_races import GlobalChecker
 from .loops import MOST_COUNTED_ITERATIONS, MOST_ITERATIONS, SHORT_LOOP, loop_of
 from .machine import Array, Dim3, Machine, Registers, first, select, simplify
+from .meetings import find_meeting
 from .memory import Argument, Memory
 from .roles import roles_of
 from .wgmma import track_undelivered
@@ -79,6 +80,7 @@ def launch(ptx: str, entry: str, grid: Dim3, block: Dim3, args: Sequence[Argumen
                 m.memory.shared.start_clocks()
             checker.begin_batch(m)
             Scheduler(m, program).run()
+            remote.check_exits(m)
             del m.memory  # breaks a cycle of references, which would keep the tensors alive
 
 
@@ -105,10 +107,26 @@ class Scheduler:
         while self.waiting:
             for node in sorted(self.waiting, key=self.priority):
                 if group := self.release(node):
-                    self.execute(node, group)
+                    self.run_ops(node.ops, group, alone=not self.waiting)
+                    self.leave(node, group)
                     break
             else:
-                self.let_time_pass()
+                if not self.meet_across_branches():
+                    self.let_time_pass()
+
+    def meet_across_branches(self) -> bool:
+        """All who meet execute their own instruction of the pair before any of them goes on."""
+        if not (found := find_meeting(self.m, self.waiting)):
+            return False
+        self.m.meeting, parts = found
+        groups = {node: group for node, ready in parts.items() if (group := self.take(node, ready))}
+        for node, group in groups.items():
+            self.run_ops(node.ops[:1], group, alone=False)
+        self.m.meeting = None
+        for node, group in groups.items():
+            self.run_ops(node.ops[1:], group, alone=False)
+            self.leave(node, group)
+        return True
 
     def let_time_pass(self) -> None:
         """The timers stand still while any thread can run, so only a wait that is truly in vain times out."""
@@ -135,6 +153,10 @@ class Scheduler:
             ready = op.gate(self.enter(group, op), self.elsewhere(node))
         else:
             return self.waiting.pop(node)
+        return self.take(node, ready)
+
+    def take(self, node: Node, ready: Array) -> Group | None:
+        group = self.waiting[node]
         if not (held := group.threads & ~ready).any():
             return self.waiting.pop(node)
         group.held_at = self.m.changes
@@ -185,15 +207,12 @@ class Scheduler:
         self.m.where = loop_of(node).where
         return self.m.fault("endless loop", first(threads), explanation)
 
-    def execute(self, node: Node, group: Group) -> None:
+    def run_ops(self, ops: list[Op], group: Group, alone: bool) -> None:
         m, registers = self.m, group.registers
-        m.active, m.registers, m.alone = group.threads, registers, not self.waiting
-        m.undelivered = group.undelivered
-        if node.closes_loop:
-            self.count_lap(node)
-        elif node.ops and node.ops[0].gate:
+        m.active, m.registers, m.alone, m.undelivered = group.threads, registers, alone, group.undelivered
+        if ops and ops[0].gate:
             m.memory.order.meet_in_warp()
-        for op in node.ops:
+        for op in ops:
             m.op, m.where = op, op.where
             if m.garbage:
                 garbage.follow(m, op)
@@ -202,6 +221,12 @@ class Scheduler:
             op.step(m)
             for name in op.last_uses:
                 del registers[name]
+
+    def leave(self, node: Node, group: Group) -> None:
+        """Sends the threads that have just run the node's instructions on to its successors."""
+        m, registers = self.m, group.registers
+        if node.closes_loop:
+            self.count_lap(node)
         if m.garbage and node.jump:
             garbage.follow_branch(m, node.jump)
         if m.counts:

@@ -8,11 +8,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from .addresses import RANK_SHIFT
 from .clocks import TMA_STORE
 from .counters import SECTOR_BYTES
 from .decode import Op, Reader, Step, instruction
 from .machine import WARP, Array, Machine
-from .mbarrier import RANK_SHIFT, find, resolve
+from .mbarrier import find, resolve
 from .memory import NOWHERE, WINDOW_BITS, TensorMap
 
 CHUNK_BYTES, ROW_BYTES = 16, 128

@@ -114,6 +114,26 @@ ESSENTIAL = [
     ("s[t] = t; __syncthreads(); g[t] = s[0]; __syncwarp(); «__syncthreads();» s[t] = 0;", RACE),
     ("s[t] = t; __syncwarp(); g[t] = s[t ^ 1]; «__syncwarp();» g[t] += s[t]; s[t] = 0;", RACE),
     ("s[t] = t; if (t < 16) { «__syncwarp(0xffff);» g[t] = s[t ^ 1]; }", RACE),
+    ("s[t] = t; __syncwarp(t & 16 ? ~0xffffu : 0xffff); g[t] = s[t ^ 16« ^ 24»];", RACE),
+    (  # lane 1 hears of lane 2 through lane 0
+        "s[t] = t; «if (t == 0 || t == 2) __syncwarp(5);» if (t < 2) { __syncwarp(3); g[t] = s[2 * t]; }",
+        RACE,
+    ),
+    (
+        "if (t & 1) { «s[t] = 1;» __syncwarp(); g[t] = s[t] * s[t ^ 1]; }"
+        "else { storage[t] = g[t]; __syncwarp(); g[t] = s[t ^ 1]; }",
+        "uninitialised read",
+    ),
+    (
+        "s[t] = t; __syncthreads(); if (t & 1) { __syncwarp(); «if (t > 99)» s[t] = g[t]; }"
+        "else { g[t]++; __syncwarp(); g[t] += s[t ^ 1]; }",
+        RACE,
+    ),
+    (
+        "s[t] = t; __syncthreads(); int4 v = ((int4*)storage)[t % 16]; g[t] = v.x + v.y + v.z;"
+        "if (t % 4 == 2« + 1») s[t] = 0;",
+        RACE,
+    ),
     ("s[t] = t; if (blockIdx.x < 2) __syncthreads(); «else return;» g[t] = s[t ^ 32];", RACE),
     ("«if (t == 0)» s[0] = t;", RACE),
     ("s[t] = 0; «__syncthreads();» atomicAdd(storage, 1);", RACE),
@@ -158,6 +178,14 @@ ESSENTIAL = [
     ("*(int2*)(g + 2 * t + 1«+ 1») = make_int2(t, t);", "misaligned access"),
     ("«if (t < 0)» __trap();", "trap"),
     ("if (t < 16) g[t] = __shfl_xor_sync(~0u«>> 16», t, 1); __syncthreads(); g[t] += 1;", "divergent barrier"),
+    (
+        "int v = g[t]; if (t < 16«+ 48») v += __shfl_xor_sync(~0u, v, 1); g[t] = __shfl_xor_sync(~0u, v, 2);",
+        "divergent barrier",
+    ),
+    (
+        "if (t & 1) g[t] = __shfl_sync(~0u, g[t], 0); else g[t] = 2 * __shfl_sync(~0u >> 1« | ~0u», t, 0);",
+        "divergent barrier",
+    ),
     ("s[t] = t; __syncthreads(); if (t < 63«+ 1») { u32 r[4]; ldmatrix(r, storage); }", "divergent barrier"),
     ("volatile int* flag = g; if (t < 32) while (*flag == 0) {} «else *flag = 1;»", "deadlock"),
 ]

@@ -198,6 +198,54 @@ __global__ void countWithAtomicRef(int* count) {
     counter += 2;
 }
 
+struct Descending {
+    __device__ bool operator()(int a, int b) const { return a > b; }
+};
+
+__global__ void mergeWithCub(int (*keys)[2]) {
+    using Sort = cub::BlockMergeSort<int, 64, 2>;
+    __shared__ Sort::TempStorage storage;
+    Sort(storage).Sort(keys[threadIdx.x], Descending());
+}
+
+// Each block of a cluster holds a quarter of the bins.
+__global__ void __cluster_dims__(4, 1, 1) countInCluster(const int* values, int n, int* counts, int* owners) {
+    __shared__ int mine[32];
+    cg::cluster_group cluster = cg::this_cluster();
+    cg::grid_group grid = cg::this_grid();
+    mine[threadIdx.x] = 0;
+    cluster.sync();
+    for (int i = grid.thread_rank(); i < n; i += grid.num_threads()) {
+        int* theirs = cluster.map_shared_rank(mine, values[i] / 32);
+        atomicAdd(theirs + values[i] % 32, 1);
+        owners[i] = cluster.query_shared_rank(theirs) + 10 * grid.cluster_rank();
+    }
+    cluster.sync();
+    atomicAdd(counts + cluster.thread_rank(), mine[threadIdx.x]);
+}
+
+__global__ void meetAcrossBranches(const int* x, int* out) {
+    __shared__ int s[64];
+    int t = threadIdx.x;
+    if (t % 2) {
+        s[t] = x[t];
+        __syncwarp();
+        out[t] = s[t - 1];
+        out[64 + t] = __shfl_xor_sync(0xffffffff, x[t], 1);
+        out[128 + t] = __popc(__ballot_sync(0xffffffff, x[t] > 0));
+    } else {
+        s[t] = -x[t];
+        __syncwarp();
+        out[t] = 2 * s[t + 1];
+        out[64 + t] = 3 * __shfl_xor_sync(0xffffffff, 7, 1);
+        out[128 + t] = -__popc(__ballot_sync(0xffffffff, true));
+    }
+}
+
+template <class T> __global__ void addBatched(const T* const* __restrict__ in, T* out[], int shift) {
+    if (in[blockIdx.x]) out[blockIdx.x][threadIdx.x] += in[blockIdx.x][threadIdx.x + shift];
+}
+
 template <class T> void launch(int blocks, T* in, T* out) { reduce<T, 64, true><<<blocks, 64, 64 * sizeof(T)>>>(in, out, 1); }
 template void launch<float>(int, float*, float*);
 #endif

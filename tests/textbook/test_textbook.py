@@ -130,6 +130,52 @@ def test_cub():
     assert largest[0] == x.max()
 
 
+def test_cub_s_merge_may_read_one_key_too_many():
+    x = torch.randint(-999, 999, (128,), dtype=torch.int32)
+    expected = sorted(x.tolist(), reverse=True)
+    kernel("samples", "mergeWithCub")(1, 64, (x,))
+    assert x.tolist() == expected
+
+
+def test_distributed_shared_memory(hopper):
+    values = torch.randint(128, (700,), dtype=torch.int32)
+    counts, owners = torch.zeros(128, dtype=torch.int32), torch.zeros_like(values)
+    kernel("samples", "countInCluster")(8, 32, (values, 700, counts, owners))
+    assert counts.tolist() == values.bincount(minlength=128).tolist()
+    assert owners.tolist() == (values // 32 + torch.arange(700) // 128 % 2 * 10).tolist()
+
+
+def test_lanes_meet_across_branches():
+    x, out = whole(32, 2, dtype=torch.int32), torch.zeros(3, 32, 2, dtype=torch.int32)
+    kernel("samples", "meetAcrossBranches")(1, 64, (x, out))
+    assert out[0].tolist() == [[2 * odd, -even] for even, odd in x.tolist()]
+    assert out[1].tolist() == [[3 * odd, 7] for _, odd in x.tolist()]
+    votes = 16 + (x[:, 1] > 0).view(2, 16).sum(1).repeat_interleave(16)
+    assert out[2].tolist() == [[-count, count] for count in votes.tolist()]
+
+
+def test_a_list_of_tensors_stands_for_an_array_of_pointers():
+    (a, b), out = whole(2, 40), [torch.ones(32) for _ in range(3)]
+    kernel("samples", "addBatched")(3, 32, ([a, None, b], out, 8))
+    assert_close(torch.stack(out), 1 + torch.stack([a[8:], torch.zeros(32), b[8:]]))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "words"),
+    [
+        (lambda x, y: ([x], [y], 9), kc.KernelFault, r"byte 160 of `in\[0\]`"),
+        (lambda x, y: ([x], [x], 1), kc.KernelFault, "global-memory race"),
+        (lambda x, y: ([x], [y.half()], 0), TypeError, r"out\[0\] points to torch.float32"),
+        (lambda x, y: ([x], y, 0), TypeError, "out points to pointers"),
+        (lambda x, y: ([x], [], 0), ValueError, "at least one tensor"),
+        (lambda x, y: ([x[::2]], [y], 0), ValueError, "not contiguous"),
+    ],
+)
+def test_mistakes_with_an_array_of_pointers(arguments, error, words):
+    with pytest.raises(error, match=words):
+        kernel("samples", "addBatched")(1, 32, arguments(*torch.randn(2, 40, device="cpu")))
+
+
 def test_a_wmma_product():
     a, b, c = whole(48, 32), whole(16, 48), whole(16, 32)  # column-major, so these are the transposes
     expected = 2 * b @ a + 3 * c
