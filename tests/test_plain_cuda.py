@@ -228,3 +228,14 @@ def test_errors_name_the_line_of_an_earlier_cell(monkeypatch):
         )
         exec(compile(cell, name, "exec"), names)
     assert lines_blamed(names["kernel"]) == ("<cell 0>", 5)
+
+
+@pytest.mark.parametrize(("line", "launches"), [("child<<<1, 1>>>(x);", True), ("*x = newer(*x);", False)])
+def test_only_a_launch_is_blamed_for_launching_a_kernel(line, launches):
+    source = f"""
+    template <class T> requires true __device__ T newer(T v) {{ return v; }}
+    __global__ void child(float* x) {{}}
+    __global__ void parent(float* x) {{ {line} }}"""
+    with pytest.raises(compiler.CompileError) as error:
+        Kernel(source, name="parent")(1, 1, (X,))
+    assert ("cannot launch another" in str(error.value)) == launches

@@ -241,7 +241,7 @@ def _advice(log: str, code: DeviceCode) -> str:
     for name in dict.fromkeys(re.findall(r'identifier "(\w+)" is undefined', log)):
         if name in host_functions:
             lines.append(f"{name} is a host function. Declare it __device__ to call it from a kernel.")
-        elif any(name in found.names for found in code.kernels):
+        elif "<<<" in log and any(name in found.names for found in code.kernels):
             lines.append(
                 f"{name} is a kernel, and one kernel cannot launch another here. Launch each from Python."
             )

@@ -186,20 +186,23 @@ def with_carry(op: Op) -> Step:
 
 
 def _with_carry(op: Op, type: str) -> Step:
-    """One word of a longer sum. addc, subc and madc take in the carry, and .cc passes it on."""
+    """One word of a longer sum. addc, subc and madc take in the carry, and .cc passes it on.
+
+    a - b is a + ~b + 1, so its carry is set if it does not borrow. The compiler's 128-bit division relies on that.
+    """
     word, name = f"u{type[1:]}", op.opcode.removesuffix("c")
     products: dict[str, Function] = {"lo": np.multiply, "hi": _high_product}
     product = products[op.require(*products)] if name == "mad" else None
     reads = [op.reader(operand, type) for operand in op.operands[1:]]
-    read_carry = op.reader(CARRY if op.opcode.endswith("c") else "0", "u32")
+    read_carry = op.reader(CARRY if op.opcode.endswith("c") else str(int(name == "sub")), "u32")
     write, write_carry = op.writer(op.operands[0], word), op.writer(CARRY if op.take("cc") else "_", "u32")
 
     def step(m: Machine) -> None:
         *factors, last = (read(m.registers) for read in reads)
         a, b = (product(*factors) if product else factors[0]).view(DTYPES[word]), last.view(DTYPES[word])
-        carry = read_carry(m.registers).astype(a.dtype)
-        total = a - b - carry if name == "sub" else a + b + carry
-        wrapped = (a < b) | (a - b < carry) if name == "sub" else (a + b < a) | (total < carry)
+        b, carry = ~b if name == "sub" else b, read_carry(m.registers).astype(a.dtype)
+        total = a + b + carry
+        wrapped = (a + b < a) | (total < carry)
         write(m.registers, total)
         write_carry(m.registers, wrapped.astype(np.uint32))
 

@@ -233,6 +233,9 @@ def _simplified(instruction: Instruction) -> list[Instruction]:
         return [replace(instruction, name="mov.b64", operands=[halves, "grid_barrier"])]
     if operands[1:] == ["%reserved_smem_offset_1"]:
         return [replace(instruction, operands=[operands[0], RESERVED_SHARED])]
+    if ".arrive.noinc" in name and name.startswith("cp.async"):  # it also counts as the thread's arrival
+        landing = replace(instruction, name=name.replace(".noinc", ""))
+        return [landing, replace(landing, name=landing.name.removeprefix("cp.async."), operands=["_", *operands])]
     if name.startswith(("atom", "red.")) and (vector := re.search(r"\.v(\d)", name)):  # atomic element by element
         size = 2 if re.search(r"f16(?!x2)", name) else 4
         scalars = ([_element(operand, i, size) for operand in operands] for i in range(int(vector[1])))

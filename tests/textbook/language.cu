@@ -108,3 +108,9 @@ struct Negate { __device__ float operator()(float x) const { return -x; } };
 
 template <class Op>
 __global__ void apply(float* x, Op op) { x[threadIdx.x] = op(x[threadIdx.x]); }
+
+__global__ void divide(const unsigned __int128* a, const unsigned __int128* b, unsigned __int128* out) {
+    int t = threadIdx.x;
+    out[2 * t] = a[t] / b[t];
+    out[2 * t + 1] = a[t] % b[t];
+}

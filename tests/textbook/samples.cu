@@ -192,6 +192,19 @@ __global__ void copyWithPipeline(const float* x, float* y) {
     pipe.consumer_release();
 }
 
+__global__ void copyWithAssembly(const float* x, float* y) {
+    __shared__ float s[64];
+    __shared__ uint64_t landed;
+    unsigned barrier = __cvta_generic_to_shared(&landed), mine = __cvta_generic_to_shared(s + threadIdx.x);
+    if (threadIdx.x == 0) asm volatile("mbarrier.init.shared.b64 [%0], 64;" ::"r"(barrier) : "memory");
+    __syncthreads();
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(mine), "l"(x + threadIdx.x) : "memory");
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+    asm volatile("{ .reg .pred over; again: mbarrier.test_wait.parity.shared.b64 over, [%0], 0; @!over bra again; }"
+                 ::"r"(barrier) : "memory");
+    y[threadIdx.x] = s[63 - threadIdx.x];
+}
+
 __global__ void countWithAtomicRef(int* count) {
     cuda::atomic_ref<int, cuda::thread_scope_device> counter(*count);
     counter.fetch_add(1, cuda::memory_order_relaxed);

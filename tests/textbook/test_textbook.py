@@ -190,7 +190,7 @@ def test_tf32_keeps_ten_bits():
     assert_close(c, (a @ b).float())
 
 
-@pytest.mark.parametrize("way", ["Primitives", "Group", "Barrier", "Pipeline"])
+@pytest.mark.parametrize("way", ["Primitives", "Group", "Barrier", "Pipeline", "Assembly"])
 def test_asynchronous_copies(way):
     x, y = torch.randn(2, 64)
     kernel("samples", f"copyWith{way}")(1, 64, (x, y))
@@ -321,6 +321,14 @@ def test_values_of_every_kind():
     structs = (1, 2, 3.5), [4, -5], (6, 7, 8), (-9, (10, 0.1), (12, 13), 1.5)
     kernel("language", "by_value")(1, 1, (out, *structs, 1, ord("A"), 65535, -(2**40), 0.3, True, (1, 2)))
     assert out.tolist() == [3.5, -5, 8, -9, 10, 0.1, 13, 1.5, 1, 65, 65535, -(2**40), 0.3, 1, 2]
+
+
+def test_division_of_128_bits():
+    a, b = torch.randint(1, 256, (2, 32, 16), dtype=torch.uint8)
+    b, out = b * (torch.arange(16) <= torch.arange(32)[:, None] // 2), torch.zeros(64, 16, dtype=torch.uint8)
+    kernel("language", "divide")(1, 32, (a, b, out))
+    a, b, out = ([int.from_bytes(row, "little") for row in x.tolist()] for x in (a, b, out))
+    assert out == [part for pair in zip(a, b) for part in divmod(*pair)]
 
 
 def test_functors():
