@@ -210,7 +210,7 @@ class Scheduler:
     def run_ops(self, ops: list[Op], group: Group, alone: bool) -> None:
         m, registers = self.m, group.registers
         m.active, m.registers, m.alone, m.undelivered = group.threads, registers, alone, group.undelivered
-        if ops and ops[0].gate:
+        if ops and ops[0].gate and ops[0].opcode != "bar.warp.sync":  # which orders only the lanes of its mask
             m.memory.order.meet_in_warp()
         for op in ops:
             m.op, m.where = op, op.where

@@ -62,6 +62,10 @@ RACES = {
         "y[i] = i; __syncwarp(t & 16 ? ~0xffffu : 0xffff); z[i] = y[i ^ «8|16»];",
         "the same block",
     ),
+    "reversal in half a warp": (
+        "int v = x[i ^ «15|31»]; __syncwarp(t & 16 ? ~0xffffu : 0xffff); x[i] = v;",
+        "read that",
+    ),
     "members of a vector": ("int4 v = ((int4*)x)[i ^ 64]; x[4 * i + «3|2»] = v.x + v.y + v.z;", "of block"),
     "exchange between warps": ("y[i] = i; «__syncthreads|__syncwarp»(); z[i] = y[i ^ 32];", "the same block"),
     "named barrier": ("y[i] = i; sync_part(«64|32»); z[i] = y[i ^ 32];", "the same block"),
