@@ -22,9 +22,8 @@ def flattened(arguments: Iterable[object]) -> Iterator[object]:
 
 def check_strides(variant: Variant, arguments: Sequence[object], defines: Mapping[str, object]) -> None:
     """A kernel gets only a view's first address. It can follow the view only if it is also told the strides."""
-    for parameter, x in (
-        (p, x) for p, given in zip(variant.signature.parameters, arguments) for x in flattened([given])
-    ):
+    pairs = zip(variant.signature.parameters, arguments)
+    for parameter, x in [(parameter, x) for parameter, argument in pairs for x in flattened([argument])]:
         if isinstance(x, torch.Tensor) and not x.is_contiguous():
             declared = variant.code.parameters
             if any(map(STRIDE_NAME.search, [*defines, *(word for words in declared for word in words)])):

@@ -8,6 +8,7 @@ from .decode import Op, Step, instruction
 from .faults import Location
 from .machine import WARP, Array, Machine, compress, first
 
+TAG = 0xFF << RANK_SHIFT
 LOWEST_MAPPED = 1 << RANK_SHIFT - 1  # an index that is a little too low still names its block
 
 
@@ -67,7 +68,7 @@ def mapa(op: Op) -> Step:
     type, op.needs_clocks = op.require("u32", "u64"), True
 
     def mapped(at: Array, rank: Array) -> Array:
-        return at ^ (at >> RANK_SHIFT & 0xFF ^ rank + 1 & 0xFF) << RANK_SHIFT
+        return at - (at & TAG) + ((rank + 1 << RANK_SHIFT) & TAG)
 
     return op.compute(mapped, type, type, "u32")
 
@@ -80,7 +81,7 @@ def rank_of(op: Op) -> Step:
     address = op.reader(op.operands[1], op.require("u32", "u64"))
 
     def step(m: Machine) -> None:
-        tag = (address(m.registers) >> RANK_SHIFT & 0xFF).astype(np.uint32)
+        tag = ((address(m.registers) & TAG) >> RANK_SHIFT).astype(np.uint32)
         write(m.registers, np.where(tag, tag - 1, own(m.registers)))
 
     return step
