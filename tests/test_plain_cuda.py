@@ -143,6 +143,8 @@ TWO_KERNELS = twice() + twice(start="__global__ void other")
         (twice("curandState state;"), (1, 1, (X, X)), compiler.CompileError, "Draw the numbers with torch"),
         (twice("", "float4* x, size_t n"), (1, 1, (X.half(), 1)), TypeError, r"x points to torch\.float32"),
         (twice("", "float4* x, size_t n"), (1, 1, (X, -1)), ValueError, "wrong sign"),
+        (twice("", "S s", "struct S { float** p; };"), (1, 1, (([X],),)), TypeError, r"points to torch\.int64"),
+        (twice("", "float*** p"), (1, 1, ([X],)), TypeError, r"p\[0\] points to torch\.int64"),
         (twice("", "U u", "union U { int a; float b; };"), (1, 1, (1,)), TypeError, "pass its 4 bytes"),
         (twice() + twice("", "int* x"), (1, 1, (X, X)), compiler.CompileError, "Give each its own name"),
         (

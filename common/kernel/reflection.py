@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from .signature import ByValue, Field, MapParameter, Parameter, Pointer, TableParameter
+from .signature import ADDRESSES, ByValue, Field, MapParameter, Parameter, Pointer, TableParameter
 
 MOST_MEMBERS = 32
 KINDS = "opaque bool signed unsigned char float bfloat e4m3 e5m2 pointer array struct".split()  # noqa: SIM905
@@ -85,7 +85,7 @@ def _read_type(numbers: Iterator[int]) -> tuple[int, int, list[Field]]:
     if kind == "pointer":
         pointee = _read_type(numbers)[2]
         if pointee[0].code == "P":
-            return size, alignment, [Field(0, "P", (), entries=pointee[0].dtypes)]
+            return size, alignment, [Field(0, "P", ADDRESSES, entries=pointee[0].dtypes)]
         pairs = [
             dtype.to_complex() for dtype in pointee[0].dtypes if len(pointee) == 2 and pointee[0].code in "fd"
         ]

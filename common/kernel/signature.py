@@ -38,6 +38,7 @@ POINTEES: dict[str, tuple[torch.dtype, ...]] = {name: (dtype,) for dtype, name i
     "u32": (torch.int32, torch.uint32),
     "u64": (torch.int64, torch.uint64),
 }
+ADDRESSES = POINTEES["u64"]  # the dtypes that a pointer to pointers takes
 SCALAR_CODES = {"bool": "?", "int": "i", "u32": "I", "i64": "q", "u64": "Q", "float": "f", "double": "d"}
 QUALIFIERS = ("const", "volatile", "__restrict__", "__restrict", "__grid_constant__")
 # The formats that the struct module lacks.
@@ -103,18 +104,18 @@ class Table(Struct):
 
 @dataclass(frozen=True)
 class TableParameter:
-    """A pointer to pointers. Takes a list of tensors, or else what a `void*` takes."""
+    """A pointer to pointers. Takes a list of tensors, a tensor of addresses, or None."""
 
     name: str
     dtypes: tuple[torch.dtype, ...]
 
     def convert(self, value: object) -> Table | torch.Tensor | None:
         if not isinstance(value, (tuple, list)):
-            if isinstance(value, torch.Tensor) and value.dtype not in (torch.int64, torch.uint64):
+            if isinstance(value, torch.Tensor) and value.dtype not in ADDRESSES:
                 raise TypeError(
                     f"{self.name} points to pointers: pass a list of tensors, not one of {value.dtype}"
                 )
-            return Pointer(self.name, ()).convert(value)
+            return Pointer(self.name, ADDRESSES).convert(value)
         entries = (Pointer(f"{self.name}[{i}]", self.dtypes).convert(entry) for i, entry in enumerate(value))
         pointers = tuple((8 * i, tensor) for i, tensor in enumerate(entries) if tensor is not None)
         if len({tensor.device for _, tensor in pointers}) != 1:

@@ -174,10 +174,11 @@ def deduced_types(code: DeviceCode, arguments: Sequence[object]) -> dict[str, De
     if code.template_parameters:
         for words, argument in zip(code.parameters, arguments):
             stem = words[words[0] in ("const", "volatile")]
-            is_table = words.count("*") + words.count("[") > 1 and isinstance(argument, (tuple, list)) and argument
-            tensor = argument[0] if is_table else argument  # type: ignore[index]
-            if stem in code.template_parameters and isinstance(tensor, torch.Tensor):
-                types.setdefault(stem, tensor.dtype)
+            is_table = words.count("*") + words.count("[") > 1
+            entries = argument if is_table and isinstance(argument, (tuple, list)) else [argument]
+            for entry in entries:
+                if stem in code.template_parameters and isinstance(entry, torch.Tensor):
+                    types.setdefault(stem, entry.dtype)
     return types
 
 

@@ -164,8 +164,8 @@ def test_a_list_of_tensors_stands_for_an_array_of_pointers():
     ("arguments", "error", "words"),
     [
         (lambda x, y: ([x], [y], 9), kc.KernelFault, r"byte 160 of `in\[0\]`"),
+        (lambda x, y: ([None, x], [y.half()], 0), TypeError, r"out\[0\] points to torch.float32"),
         (lambda x, y: ([x], [x], 1), kc.KernelFault, "global-memory race"),
-        (lambda x, y: ([x], [y.half()], 0), TypeError, r"out\[0\] points to torch.float32"),
         (lambda x, y: ([x], y, 0), TypeError, "out points to pointers"),
         (lambda x, y: ([x], [], 0), ValueError, "at least one tensor"),
         (lambda x, y: ([x[::2]], [y], 0), ValueError, "not contiguous"),
