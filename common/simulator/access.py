@@ -175,7 +175,14 @@ def fence(op: Op) -> Step:
     block_only = "cta" in op.modifiers
     orders_data = not op.take("tensormap", "mbarrier_init")
     op.ignore(*ORDERINGS, *SCOPES)
-    return lambda m: m.memory.order.fence(block_only) if orders_data else None
+
+    def step(m: Machine) -> None:
+        m.memory.order.fence(block_only)
+        if m.memory.shared.clocked and not block_only:
+            clocks = m.memory.shared.clocks
+            clocks.published[clocks.active_warps()] = clocks.now
+
+    return step if orders_data else lambda m: None
 
 
 @instruction("prefetch", "prefetchu", "nanosleep", "griddepcontrol", "setmaxnreg")

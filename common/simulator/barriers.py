@@ -97,15 +97,15 @@ class ClusterBarrier:
 @instruction("barrier.cluster.arrive", "barrier.cluster.wait")
 def cluster_barrier(op: Op) -> Step:
     """A thread that has arrived may wait until all others of its cluster have arrived too, or exited."""
-    op.ignore("aligned", "release", "acquire", "relaxed")
-    op.needs_clocks = True
+    op.ignore("aligned", "release", "acquire")
+    relaxed, op.needs_clocks = bool(op.take("relaxed")), True
 
     def arrive(m: Machine) -> None:
         state = m.unit(ClusterBarrier)
         state.arrivals += m.active
         for threads, block in m.runs():
             clock = state.clock[block // m.cluster]
-            np.maximum(clock, m.memory.shared.clocks.release(threads // WARP), out=clock)
+            np.maximum(clock, m.memory.shared.clocks.release(threads // WARP, relaxed), out=clock)
         m.changes += 1
 
     def signal(m: Machine) -> Array:

@@ -6,6 +6,9 @@ that report to one mbarrier. A warp's clock says, for each agent of its cluster,
 accesses are known to be over. Arriving on a barrier passes the clock on, and waiting takes it in. To touch
 bytes that an agent touched later than the clock says is a race.
 
+A warp has a second column, for the time up to which its stores are also *visible*. The two differ only after a
+relaxed arrival on the cluster's barrier, which makes others wait but publishes nothing.
+
 The copies and products themselves happen at once. Only the clocks say that they may still be running.
 """
 
@@ -18,7 +21,8 @@ from .faults import Kind
 from .machine import WARP, Array, Machine
 
 WARP_AGENT, WGMMA, TMA_STORE, TMA_LOAD = 0, 32, 64, 96  # where each kind's numbers begin
-AGENTS = TMA_LOAD + 64  # of one block
+WARP_VISIBLE = TMA_LOAD + 64  # where the warps' second columns begin
+AGENTS = WARP_VISIBLE + 32  # columns of one block
 REMEMBERED_GROUPS = 16
 CONFLICTS = {
     "reads": ("writes", "updates"),
@@ -51,6 +55,10 @@ CULPRITS: dict[int, tuple[Kind, str]] = {
         "parity of the phase that expects its bytes.",
     ),
 }
+NOT_PUBLISHED = (
+    "Warp {number} {did} that byte at {line}, and only a relaxed barrier, such as cluster_sync(), lies between. "
+    "That makes no store visible: use cooperative groups' cluster.sync(), or put __threadfence() before it."
+)
 
 
 class Touches(NamedTuple):
@@ -70,6 +78,8 @@ class Clocks:
         block, warp = np.divmod(np.arange(len(self.known)), self.warps)
         self.own = self.column(block, warp)
         self.fenced = np.zeros(len(self.known), np.int32)  # the time of its last fence.proxy.async
+        self.published = np.zeros(len(self.known), np.int32)  # and of its last fence for the cluster or more
+        self.has_relaxed = False
         self.commits = {
             kind: np.zeros((len(self.known), REMEMBERED_GROUPS), np.int32) for kind in (WGMMA, TMA_STORE)
         }
@@ -88,10 +98,19 @@ class Clocks:
         shape = self.m.blocks, self.warps
         return np.flatnonzero(np.broadcast_to(self.m.by_warp(self.m.active).any(axis=2), shape))
 
-    def release(self, warps: Array) -> Array:
+    def _know_themselves(self, warps: Array) -> None:
+        own = self.own[warps]
+        self.known[warps, own] = self.known[warps, own + WARP_VISIBLE] = self.now
+
+    def release(self, warps: Array, relaxed: bool = False) -> Array:
         """The clock that these warps pass on together."""
-        self.known[warps, self.own[warps]] = self.now
-        return self.known[warps].max(axis=0)
+        self._know_themselves(warps)
+        clocks = self.known[warps]
+        if relaxed:
+            self.has_relaxed = True
+            visible = clocks.reshape(len(warps), -1, AGENTS)[:, :, WARP_VISIBLE:]
+            np.minimum(visible, self.published[warps, None, None], out=visible)
+        return clocks.max(axis=0)
 
     def acquire(self, warps: Array, clock: Array) -> None:
         self.known[warps] = np.maximum(self.known[warps], clock)
@@ -116,16 +135,21 @@ class Clocks:
 
     def check(self, touches: Touches, verb: str) -> None:
         cell, warp = touches.cell, touches.thread // WARP
-        self.known[warp, self.own[warp]] = self.now
+        self._know_themselves(warp)
         first_column = warp * self.known.shape[1] + self.column(cell[..., :1] // self.cells, 0)
         for earlier in CONFLICTS[verb]:
             for agent, times in self.times[earlier].items():
                 # A visitor from another block may have no column for this cell, and then never touched it.
-                if (racing := times.take(cell) > self.known.take(first_column + agent, mode="clip")).any():
+                column = first_column + agent + WARP_VISIBLE * (earlier == "updates")
+                if (racing := times.take(cell) > self.known.take(column, mode="clip")).any():
                     self._report(touches, verb, racing, np.array(agent), times[cell], PAST_TENSE[earlier])
         writer, written = self.writer.take(cell), self.write_time.take(cell)
         if (racing := written > self.known.take(first_column + writer)).any():
             self._report(touches, verb, racing, writer, written, "wrote")
+        if self.has_relaxed and verb != "fills":
+            column = first_column + writer + WARP_VISIBLE * (writer % AGENTS < WGMMA)
+            if (unseen := written > self.known.take(column)).any():
+                self._report(touches, verb, unseen, writer, written, "wrote", NOT_PUBLISHED)
         if (
             verb == "reads"
             and touches.agent.min() % AGENTS >= WGMMA

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .addresses import RANK_SHIFT
-from .clocks import AGENTS, TMA_LOAD
+from .clocks import TMA_LOAD, WARP_VISIBLE
 from .decode import Op, Reader, Step, instruction
 from .machine import WARP, Array, Machine, value_of
 
@@ -89,7 +89,7 @@ def init(op: Op) -> Step:
             if not any(start <= offset <= start + size - 8 for _, start, size in m.memory.shared.arrays):
                 explanation = f"it puts an mbarrier at {m.memory.shared.describe(offset)}."
                 raise m.fault("out of bounds", divmod(threads[0], m.threads), explanation)
-            agent = TMA_LOAD + barriers.made[block] % (AGENTS - TMA_LOAD)
+            agent = TMA_LOAD + barriers.made[block] % (WARP_VISIBLE - TMA_LOAD)
             made, nothing = (clocks.own[threads[0] // WARP], clocks.now), np.zeros_like(clocks.known[0])
             barriers[block, offset] = Mbarrier(arrivals, arrivals, agent, made, nothing, nothing.copy())
             barriers.made[block] += 1

@@ -18,6 +18,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from .clocks import WARP_VISIBLE
 from .faults import Location
 from .lanes import LaneClocks
 from .machine import WARP, Array, Machine, select
@@ -186,7 +187,9 @@ class Order:
         m, in_batch = self.m, warps - self.first_thread // WARP
         if self.clocked:
             known = m.memory.shared.clocks.known[in_batch].reshape(len(warps), m.cluster, -1)
-            rows = self.start + np.searchsorted(self._ticks, known[:, :, : m.threads // WARP], "right")
+            rows = self.start + np.searchsorted(
+                self._ticks, known[:, :, WARP_VISIBLE:][..., : m.threads // WARP], "right"
+            )
             rows = rows.reshape(len(warps), -1).astype(np.int32)
         else:
             synced = np.broadcast_to(m.by_warp(self._block_synced).max(axis=2), (m.blocks, self.peers))

@@ -377,6 +377,67 @@ def streamed_a(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     return out + 0
 
 
+REMOTE = Kernel(
+    r"""
+// Each of three blocks loads from the next block's shared memory, stores to it, and adds to the first block's.
+extern "C" __global__ void __cluster_dims__(3) probe(u32* dump) {
+    __shared__ u32 own[32], inbox[32], sums[32];
+    auto of = [](u32* array, int rank) { return static_cast<u32*>(__cluster_map_shared_rank(array, rank)); };
+    auto meet = [] { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); };
+    int t = threadIdx.x, next = (cluster_rank() + 1) % 3;
+    own[t] = 100 * blockIdx.x + t;
+    sums[t] = t;
+    meet();
+    of(inbox, next)[31 - t] = 3 * of(own, next)[t];
+    atomicAdd(of(sums, 0) + t / 2, own[t]);
+    meet();
+    dump[blockIdx.x * 32 + t] = inbox[t] + (sums[t] << 12) + (__cluster_query_shared_rank(of(own, t % 3)) << 28);
+}
+""",
+    uses=[HOPPER],
+)
+
+MEETINGS = Kernel(
+    r"""
+// Odd and even lanes meet in different branches. A copy's arrival is one of the 32 that the mbarrier expects.
+extern "C" __global__ void probe(u32* dump) {
+    __shared__ u32 copied[32], sent[32];
+    __shared__ Mbarrier landed;
+    int t = threadIdx.x;
+    dump += blockIdx.x * 32;
+    if (t == 0) {
+        landed.init(32);
+    }
+    __syncthreads();
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
+                 ::"r"(shared_address(copied + t)), "l"(dump + t) : "memory");
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&landed)) : "memory");
+    landed.wait(0);
+    u32 x = copied[31 - t];
+    if (t % 2) {
+        sent[t] = x;
+        __syncwarp();
+        x = sent[t - 1] + __shfl_xor_sync(ALL_LANES, x, 1);
+        x ^= __ballot_sync(ALL_LANES, x % 3);
+    } else {
+        sent[t] = ~x;
+        __syncwarp();
+        x = sent[t + 1] - 3 * __shfl_xor_sync(ALL_LANES, x + 7, 1);
+        x += __ballot_sync(ALL_LANES, x % 5);
+    }
+    dump[t] = x;
+}
+""",
+    uses=[HOPPER],
+)
+
+
+def in_place(kernel: Kernel, device: torch.device) -> torch.Tensor:
+    words = tensor(device, 6 * 32 * 2).view(torch.int32)
+    kernel(6, 32, (words,))
+    return words
+
+
 def _wgmma_probe(dtype: torch.dtype, width: int, variant: int, values: str = "whole") -> KernelProbe:
     name = f"wgmma {str(dtype).removeprefix('torch.')} n{width}, {VARIANTS[variant]}, {values} numbers"
     return KernelProbe(name, WGMMA, partial(wgmma, dtype, width, variant, values))
@@ -398,4 +459,6 @@ PROBES = [
     KernelProbe("bulk copies", BULK, bulk),
     KernelProbe("bulk additions", BULK_ADD, bulk_add),
     KernelProbe("named barriers", TURNS, turns),
+    KernelProbe("another block's shared memory", REMOTE, partial(in_place, REMOTE)),
+    KernelProbe("meetings across branches, and a copy's arrival", MEETINGS, partial(in_place, MEETINGS)),
 ]

@@ -166,6 +166,9 @@ def textbook_instructions() -> Iterator[Probe]:
         for first, second in (("add", "addc"), ("sub", "subc")):
             ptx = f"{first}.cc.{type} d0, x0, x1; {second}.cc.{type} d1, x2, x3; {second}.{type} x0, 0, 0;"
             yield Probe(f"{second}.cc.{type}", f"{ptx} xor.b{type[1:]} d0, d0, x0;", type, (type,) * 4, outputs=2)
+        for first, second in (("sub", "addc"), ("add", "subc")):  # 128-bit division mixes them
+            ptx = f"{first}.cc.{type} d0, x0, x1; {second}.{type} d1, x2, x3;"
+            yield Probe(f"{second}.{type} after {first}.cc", ptx, type, (type,) * 4, outputs=2)
     ptx = "mad.lo.cc.u32 d0, x0, x1, x2; madc.hi.cc.u32 d1, x0, x1, x3; madc.lo.u32 d2, x2, x3, x0;"
     yield Probe("madc.u32", ptx, "u32", ("u32",) * 4, outputs=3)
     for type in ("s32", "u32"):

@@ -11,6 +11,7 @@ import torch
 
 HEAD = r"""
 __device__ void meet() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+__device__ void hurry() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
 __global__ void __cluster_dims__(2, 1, 1) tiny(int* y) {
     __shared__ int s[64];
     int t = threadIdx.x, rank = blockIdx.x % 2, i = blockIdx.x * 64 + t;
@@ -28,6 +29,13 @@ MISTAKES = {
         "meet(); of(!rank)[t] = t; «meet|__syncthreads»(); y[i] = s[t]; meet();",
         "wrote",
     ),
+    "a relaxed barrier before a read": ("«meet|hurry»(); y[i] = of(!rank)[t]; hurry();", "only a relaxed barrier"),
+    "the same within a block": ("«__threadfence();|» hurry(); y[i] = s[t ^ 32];", "only a relaxed barrier"),
+    "the same after an atomic": (
+        "meet(); atomicAdd(of(0) + t, 1); «meet|hurry»(); y[i] = s[t];",
+        "atomically updated",
+    ),
+    "the same in global memory": ("y[i] = i; «meet|hurry»(); y[256 + i] = y[i ^ 64];", "global-memory race"),
     "a lost update": ("meet(); «atomicAdd(of(0) + t, 1)|of(0)[t] += 1»; meet(); y[i] = s[t];", "race"),
     "a sum that is read too early": (
         "meet(); atomicAdd(of(0) + t, 1); «meet|__syncthreads»(); y[i] = s[t]; meet();",
@@ -43,6 +51,6 @@ def test_a_mistake_is_found_and_its_fix_is_accepted(name):
     body, words = MISTAKES[name]
     right, wrong = (Kernel(HEAD + re.sub(r"«(.*?)\|(.*?)»", which, body) + "}") for which in (r"\1", r"\2"))
     with simulating("sm_90"):
-        right(4, 64, (torch.zeros(256, dtype=torch.int32),))
+        right(4, 64, (torch.zeros(512, dtype=torch.int32),))
         with pytest.raises(KernelFault, match=words):
-            wrong(4, 64, (torch.zeros(256, dtype=torch.int32),))
+            wrong(4, 64, (torch.zeros(512, dtype=torch.int32),))
