@@ -828,7 +828,6 @@ in_cluster(const T* x, T* y, int width, int slice) {
     __shared__ Mbarrier received;      // a barrier that can wait for bytes: see common/cuda/hopper.cuh
     if (threadIdx.x == 0) {
         received.init(1);
-        received.arrive_expecting(sizeof(pairs));
     }
     let_later_kernels_start();
     wait_for_earlier_kernels();
@@ -842,6 +841,9 @@ in_cluster(const T* x, T* y, int width, int slice) {
     cp_async_commit();
     float edge = row.load_edge();
     cluster_sync();  // every block is ready to receive
+    if (threadIdx.x == 0) {
+        received.arrive_expecting(sizeof(pairs));
+    }
     cp_async_wait<0>();
 
     Normalizer own;
