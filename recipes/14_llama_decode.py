@@ -30,7 +30,7 @@ Paper     [1] Touvron et al. 2023, LLaMA, section 2.2                         ht
           Checkpoints pair element i of a head with i + d / 2. We reorder the rows to pair neighbours, as [2] does.
           The cache is in pages (recipe 03), so that the step can also run on the pool of recipe 15.
 Borrows   From recipe 09: sample. From recipe 13: the integer weights. From recipe 20: the activations, the
-          embedding, slot_of, and the kernels of Qwen3's and Gemma's further norms. From recipe 25: the experts.
+          embedding, slot_of, and the kernel of Qwen3's norm on each head. From recipe 25: the experts.
           Prefill is the decoder of common/models.
 Limits    One sequence, or a few for recipe 15. Widths are multiples of 16 up to 32768, and the head size a
           multiple of 8 up to 256; other models run the decoder in a graph, as do those with latent or linear
@@ -141,7 +141,6 @@ RESULT = Snippet(
 enum { STORE, ROTATE, GATE, ADD };
 
 struct Sizes {
-    int N;             // outputs of the layer
     float multiplier;  // for ADD
     // For ROTATE. It turns the first R elements of a head, by a table that has `angles` rows.
     int heads, kv_heads, d, R, angles, slots;
@@ -156,9 +155,9 @@ struct Result {
     Result() = default;
     __device__ Result(int t, int n, const float* biases, const float* rotations, const i64* positions,
                       const i64* slots, OUT* cache, OUT* out, Sizes s) {
-        to = out + (t * s.N + n) / (THEN == GATE ? 2 : 1);
+        to = out + (t * OUTPUTS + n) / (THEN == GATE ? 2 : 1);
         bias = HAS_BIAS ? biases[n] : 0.0f;
-        multiplier = s.multiplier;
+        multiplier = SCALED ? s.multiplier : 1.0f;
         if constexpr (THEN == ROTATE) {
             i64 position = clamp(positions[t], 0, s.angles - 1);
             i64 slot = slots[t];
@@ -198,20 +197,19 @@ struct Result {
 
 def result(layer: Layer, out: Tensor, slot: Slot | None) -> tuple[object, ...]:
     """The arguments that a `Result` needs."""
-    N = layer.weight.shape[0]
     if slot is None:
-        return layer.bias, None, None, None, None, out, (N, layer.multiplier, 0, 0, 0, 0, 0, 0)
+        return layer.bias, None, None, None, None, out, (layer.multiplier, 0, 0, 0, 0, 0, 0)
     angles, pairs = (1, 0) if slot.rotations is None else slot.rotations.shape[:2]
     _, slots, kv_heads, d = slot.cache.shape
-    sizes = N, 1.0, slot.config.heads, kv_heads, d, 2 * pairs, angles, slots
+    sizes = 1.0, slot.config.heads, kv_heads, d, 2 * pairs, angles, slots
     return layer.bias, slot.rotations, slot.positions, slot.pages.slots, slot.cache, out, sizes
 
 
 def layer_defines(layer: Layer, x: Tensor, out: Tensor) -> dict[str, Any]:
-    """What comes before and after the product."""
+    """What comes before and after the product. A constant is quicker than an argument, which has to be loaded."""
     defines: dict[str, Any] = {"IN": x.dtype, "NORM": layer.norm is not None, "HAS_BIAS": layer.bias is not None}
     defines |= {"THEN": layer.then, "KIND": small.kind_of(layer.activation), "OUT": out.dtype}
-    return defines | {"TOKENS": len(x)}
+    return defines | {"TOKENS": len(x), "OUTPUTS": layer.weight.shape[0], "SCALED": layer.multiplier != 1}
 
 
 # ---- Rung 1: a kernel per matrix ----------------------------------------------------------------------------
@@ -303,14 +301,14 @@ matvec(const void* matrix, const float* scales, const IN* input, const float* ga
     for (int c = 0; c < SPANS; c++) {
 #pragma unroll
         for (int r = 0; r < ROWS; r++) {
-            w[c][r].load(matrix, scales, min(first_row + r, s.N - 1), column_of(c));
+            w[c][r].load(matrix, scales, min(first_row + r, OUTPUTS - 1), column_of(c));
         }
         if constexpr (NORM) {
             gain[c] = Span<float>::load(gamma + column_of(c));
         }
     }
     Result result;
-    if (threadIdx.x < TOKENS * ROWS && first_row + own_row < s.N) {
+    if (threadIdx.x < TOKENS * ROWS && first_row + own_row < OUTPUTS) {
         result = Result(own_token, first_row + own_row, biases, rotations, positions, slots, cache, out, s);
     }
     wait_for_earlier_kernels();
@@ -450,8 +448,9 @@ __device__ float sum_over_teams(float x) {
     return x;
 }
 
-// The grid's z is the token. Each has its own row of the table, and its own length.
-extern "C" __global__ void __launch_bounds__(THREADS)
+// The grid's z is the token. Each has its own row of the table, and its own length. The bounds ask for one
+// block per SM: to make room for a second, the compiler would save registers by delaying a load.
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
 attend(const T* queries, const T* keys, const T* values, const int* table, const int* lengths, const float* sinks,
        T* out, float* partial, int query_pitch, int pitch, int group, int pages, int window, float scale_log2,
        float cap_log2) {
@@ -563,7 +562,7 @@ attend(const T* queries, const T* keys, const T* values, const int* table, const
     for (int i = threadIdx.x; i < HEADS * D; i += THREADS) {
         int h = i / D;
         Merged merged = merge_parts<WARPS>(m_of[h], l_of[h], &O_of[h][0][i % D], 1, D);
-        if (partial) {  // [tokens, heads, splits, D + 2]
+        if (SPLIT) {  // [tokens, heads, splits, D + 2]
             float* to = partial + ((first_head + h) * gridDim.y + blockIdx.y) * (D + 2);
             to[i % D] = merged.O;
             if (i % D == 0) {
@@ -604,12 +603,13 @@ def attend(
         # A block for each SM; more than 4 heads would not fit its registers
         heads = max(n for n in range(1, 5) if group % n == 0)
         splits = min(max(card_of(q.device).sm_count * heads // (tokens * config.heads), 1), MAX_SPLITS)
-    warps = 16 if d <= 128 else 8  # each leaves heads * d floats in shared memory
+    warps = 16 if heads * d <= 512 else 8  # each leaves heads * d floats in shared memory
     keys = 4 if T.itemsize == 2 and (split or d > 64) else 2  # in flight in a team, if it will get that many
     out = empty((tokens, config.heads * d), T, q.device)
     parts = empty((tokens, config.heads, splits, d + 2), torch.float32, q.device) if split else None
     defines: dict[str, Any] = {"T": T, "D": d, "SPAN": 8, "LANES": power_of_two_from(d // 8), "HEADS": heads}
-    defines |= {"WARPS": warps, "KEYS": keys, "CAPPED": config.softcap is not None, "PAGE_SIZE": models.PAGE_SIZE}
+    defines |= {"WARPS": warps, "KEYS": keys, "SPLIT": split}
+    defines |= {"CAPPED": config.softcap is not None, "PAGE_SIZE": models.PAGE_SIZE}
     sizes = q.stride(0), slot.cache.stride(1), group, table.shape[1], window or config.context
     scales = (x * math.log2(math.e) for x in (scale, config.softcap or 0))
     arguments = q, *slot.cache, table, lengths, sinks, out, parts, *sizes, *scales
@@ -733,7 +733,7 @@ stream(const u32* values, const float* scales, const IN* input, const float* gam
     __shared__ float squares_of[SPANS * WARPS];  // of each run
     Shared& shared = memory[0];
     i64 first_row = blockIdx.x * ROWS;
-    int rows = min(ROWS, s.N - int(first_row));
+    int rows = min(ROWS, OUTPUTS - int(first_row));
     values += first_row * CHUNKS * 4;
     scales += first_row * GROUPS;
     auto fill = [&](int stage, int top) {  // with the block's rows from `top`
@@ -758,6 +758,9 @@ stream(const u32* values, const float* scales, const IN* input, const float* gam
     for (int stage = 0; stage < STAGES && threadIdx.x == 0; stage++) {
         full[stage].init(1);
         fence_for_async_units();
+    }
+    __syncwarp();  // the barriers exist
+    for (int stage = 0; stage < STAGES; stage++) {
         fill(stage, stage * STAGE_ROWS);
     }
     Result result[TOKENS];
@@ -886,6 +889,54 @@ def stream(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None, early
 
 # ---- The recipe's function: the engine, and its step --------------------------------------------------------
 
+NORM_AND_ADD = Kernel(
+    r"""
+// For Gemma: x += multiplier * norm(branch). A block for each token, and PASSES spans for each thread.
+extern "C" __global__ void __launch_bounds__(THREADS)
+norm_and_add(const float* branch, const float* gamma, float eps, float multiplier, float* x) {
+    auto column = [](int pass) { return int(pass * THREADS + threadIdx.x) * SPAN; };
+    branch += blockIdx.x * K;
+    x += blockIdx.x * K;
+
+    let_later_kernels_start();
+    Span<float> gain[PASSES], added[PASSES], residual[PASSES];
+#pragma unroll
+    for (int pass = 0; pass < PASSES && column(pass) < K; pass++) {
+        gain[pass] = Span<float>::load(gamma + column(pass));
+    }
+    wait_for_earlier_kernels();
+
+    float squares = 0.0f;
+#pragma unroll
+    for (int pass = 0; pass < PASSES && column(pass) < K; pass++) {
+        added[pass] = Span<float>::load(branch + column(pass));
+        residual[pass] = Span<float>::load(x + column(pass));
+        for (int i = 0; i < SPAN; i++) {
+            squares += added[pass][i] * added[pass][i];
+        }
+    }
+    float factor = multiplier * rsqrtf(block_sum(squares) * (1.0f / K) + eps);
+#pragma unroll
+    for (int pass = 0; pass < PASSES && column(pass) < K; pass++) {
+        float sum[SPAN];
+        for (int i = 0; i < SPAN; i++) {
+            sum[i] = residual[pass][i] + factor * gain[pass][i] * added[pass][i];
+        }
+        Vec<float>::pack(sum).store(x + column(pass));
+    }
+}
+""",
+    uses=[SPANS],
+)
+
+
+def norm_and_add(x: Tensor, branch: Tensor, norm: Norm, multiplier: float, early: bool) -> None:
+    tokens, K = x.shape
+    passes = ceil_div(K, 4 * 1024)
+    threads = 32 * ceil_div(K, 4 * 32 * passes)
+    arguments = branch, norm.gamma, norm.eps, multiplier, x
+    NORM_AND_ADD(tokens, threads, arguments, early=early, K=K, SPAN=4, PASSES=passes, THREADS=threads)
+
 
 class Engine(SequenceEngine):
     """What the generation loop drives. As in recipe 08, the base class holds the state, and runs the prompt.
@@ -936,7 +987,7 @@ class Engine(SequenceEngine):
             slot = Slot(config, weights.rotations[i], positions, pages, pages.storage[i])
             q, scale = self.queries(block, x, slot), config.attention_scale(i)
             heads = attend(q, slot, scale, split, self._early, config.window_of(i), block.sinks)
-            x = self.add(x, block.projection, heads, block.attention_out_norm)
+            self.add(x, block.projection, heads, block.attention_out_norm)
             if block.router:  # recipe 25 has the experts
                 _, y = self.decoder.add_norm(x, block.mlp_norm)
                 scores = empty((len(x), config.experts), x.dtype, x.device)
@@ -944,20 +995,18 @@ class Engine(SequenceEngine):
                 x = self.decoder.experts(y, scores, block, residual=x)
                 continue
             apply(Layer(*block.up.whole, Then.GATE, block.mlp_norm, config.activation), x, hidden)
-            x = self.add(x, block.down, hidden, block.mlp_out_norm)
+            self.add(x, block.down, hidden, block.mlp_out_norm)
         apply(Layer(*weights.head.whole, Then.STORE, weights.final_norm), x, logits)
         small.cap_logits(logits, config.final_softcap)
 
-    def add(self, x: Tensor, last: Linear, inputs: Tensor, norm: Norm | None) -> Tensor:
+    def add(self, x: Tensor, last: Linear, inputs: Tensor, norm: Norm | None) -> None:
         """Adds a branch to x. Gemma normalises it first, which needs all of it, and so takes one more kernel."""
+        multiplier = self.weights.config.residual_multiplier
         if norm is None:
-            self._apply(
-                Layer(*last.whole, Then.ADD, multiplier=self.weights.config.residual_multiplier), inputs, x
-            )
-            return x
-        branch = empty(x.shape, x.dtype, x.device)
-        self._apply(Layer(*last.whole), inputs, branch)
-        return self.decoder.add_norm(x, norm, branch, branch_norm=norm)[0]
+            self._apply(Layer(*last.whole, Then.ADD, multiplier=multiplier), inputs, x)
+        else:
+            self._apply(Layer(*last.whole), inputs, branch := empty(x.shape, x.dtype, x.device))
+            norm_and_add(x, branch, norm, multiplier, self._early)
 
     def queries(self, block: Block, x: Tensor, slot: Slot) -> Tensor:
         """Stores the tokens' keys and values, and gives a row for each token that starts with its queries."""

@@ -19,7 +19,7 @@ from kernel_cookbook import book
 from kernel_cookbook.bench import Unsupported, runner
 from kernel_cookbook.book import find_recipes
 from kernel_cookbook.kernel import Kernel, planning
-from kernel_cookbook.models import Pages
+from kernel_cookbook.models import Norm, Pages
 from kernel_cookbook.system.cards import SIMULATED_CARDS, simulating
 from kernel_cookbook.system.compiler import CompileError, compile_cuda, nvrtc_version
 
@@ -73,6 +73,7 @@ def sources_of_the_rest(path: Path, arch: str) -> Iterator[str]:
             kc.quantize_weight(x[0], bits=4).dequantize()
         elif number == "14":
             recipe.MERGE(1, 64, (sums, x), T=x.dtype, D=64, SPLITS=8)
+            recipe.norm_and_add(x[0].float(), x[0].float(), Norm(x.float(), None, 0.0), 1.0, early=False)
         elif number == "15":
             recipe.LOG_PROBABILITIES(1, 32, (sums, ids, ids, sums, table, 1, 1))
         elif number == "19":

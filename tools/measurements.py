@@ -5,6 +5,7 @@ from pathlib import Path
 
 from kernel_cookbook.bench import record
 from kernel_cookbook.bench.results import RecipeResult
+from kernel_cookbook.book import find_recipe
 
 import torch
 
@@ -19,6 +20,8 @@ LAYERS = {
 
 def source_hash(name: str) -> str:
     files = [file for layer in LAYERS[name] for file in sorted(record.PACKAGE.glob(f"{layer}/*.py"))]
+    if "models" in LAYERS[name]:  # the table of families names these, so no import shows them
+        files += [find_recipe(step) for step in ("llama_decode", "megakernel")]
     return hashlib.sha256("".join(map(record.source_hash, files)).encode()).hexdigest()[:16]
 
 

@@ -159,6 +159,15 @@ def test_rows_of_any_length(device, K, precision, tokens):
     compare(out, torch.nn.functional.pad(x.double() @ exact.double().T, (0, 0, 0, 1)) + 1)
 
 
+@pytest.mark.parametrize(("K", "tokens"), [(16, 1), (2560, 3), (5392, 2)])
+def test_a_normalised_branch_is_added_in_place(device, K, tokens):
+    (x, branch), gamma = torch.randn(2, tokens + 1, K, device=device), torch.rand(K, device=device)
+    expected = x.double() + 0.5 * torch.nn.functional.rms_norm(branch.double(), (K,), gamma.double(), 0.1)
+    expected[-1] = x[-1]
+    recipe.norm_and_add(x[:-1], branch[:-1], Norm(gamma, None, 0.1), 0.5, early=False)
+    compare(x, expected)
+
+
 @pytest.mark.parametrize(
     ("N", "K", "bits", "group", "tokens"),
     [(1060, 48, 4, 64, 1), (52, 4880, 4, 64, 2), (60, 2064, 8, None, 3), (8, 16384, 8, 64, 1)],
