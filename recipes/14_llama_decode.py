@@ -758,9 +758,6 @@ stream(const u32* values, const float* scales, const IN* input, const float* gam
     for (int stage = 0; stage < STAGES && threadIdx.x == 0; stage++) {
         full[stage].init(1);
         fence_for_async_units();
-    }
-    __syncwarp();  // the barriers exist
-    for (int stage = 0; stage < STAGES; stage++) {
         fill(stage, stage * STAGE_ROWS);
     }
     Result result[TOKENS];

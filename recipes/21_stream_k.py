@@ -374,9 +374,11 @@ split_k(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b
     __shared__ Mbarrier received;
     if (threadIdx.x == 0) {
         received.init(1);
-        received.arrive_expecting(sizeof(Inbox) / SPLITS * (SPLITS - 1));
     }
     Ring& ring = set_up_ring(a, b);
+    if (threadIdx.x == 0) {
+        received.arrive_expecting(sizeof(Inbox) / SPLITS * (SPLITS - 1));
+    }
     int member = blockIdx.x % GANG;
     int part = blockIdx.x / GANG % SPLITS;
     int tile = blockIdx.x / (GANG * SPLITS) * GANG + member;

@@ -700,9 +700,7 @@ specialised(const __grid_constant__ TensorMap x, const __grid_constant__ TensorM
 #if SPLIT
     __shared__ Mbarrier received;
     if (warp == STRIPS + 3 && elect_one()) {
-        int own_strips = ceil_div(STRIPS - int(blockIdx.x % SPLITS), SPLITS);
         received.init(1);
-        received.arrive_expecting(own_strips * (SPLITS - 1) * 16 * BM * sizeof(float));
     }
 #endif
 #if EARLY
@@ -721,6 +719,12 @@ specialised(const __grid_constant__ TensorMap x, const __grid_constant__ TensorM
 
     if (warp >= STRIPS) {
         shrink_registers<PRODUCER_REGISTERS>();
+#if SPLIT
+        if (warp == STRIPS + 3 && elect_one()) {
+            int own_strips = ceil_div(STRIPS - int(blockIdx.x % SPLITS), SPLITS);
+            received.arrive_expecting(own_strips * (SPLITS - 1) * 16 * BM * sizeof(float));
+        }
+#endif
 #if EARLY
         wait_for_earlier_kernels();
 #endif

@@ -1446,7 +1446,7 @@ DECODE = Ladder(
     checks=[Case(torch.float16, B=2, Hk=2, Hv=4, dk=24, dv=16)],
     counted=[Case(torch.float16, B=4, Hk=2, Hv=4, dk=24, dv=16)],
     timed=[Case(torch.bfloat16, B=64), Case(torch.bfloat16, B=1)],
-    full=[Case(torch.bfloat16, B=8), Case(torch.bfloat16, B=256)],
+    full=[Case(torch.bfloat16, B=size) for size in (8, 64, 256)],
 )
 RECIPE = Recipe([RULE, DECODE])
 

@@ -91,3 +91,5 @@ def test_code_follows_the_conventions(source):
     assert not re.search(r'\b(Kernel|Snippet)\((?!\s*r""")', source), "CUDA goes in one raw string"
     assert re.findall(r"^ *__sync(?:threads|warp)\(\);$", source, re.MULTILINE) == [], "a barrier gives its reason"
     assert set(re.findall(r"^def why_not\w*\(.*\) -> (.*):", source, re.MULTILINE)) <= {"str | None"}
+    unshared = re.findall(r"\.init\(.*\n *\S+\.arrive", source)
+    assert unshared == [], "racecheck reports an arrival straight after init: put a barrier between them"
