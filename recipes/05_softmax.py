@@ -841,6 +841,7 @@ in_cluster(const T* x, T* y, int width, int slice) {
     cp_async_commit();
     float edge = row.load_edge();
     cluster_sync();  // every block is ready to receive
+    // A pair may land before this arrival, but the barrier cannot open without it.
     if (threadIdx.x == 0) {
         received.arrive_expecting(sizeof(pairs));
     }

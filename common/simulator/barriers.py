@@ -98,7 +98,8 @@ class ClusterBarrier:
 def cluster_barrier(op: Op) -> Step:
     """A thread that has arrived may wait until all others of its cluster have arrived too, or exited."""
     op.ignore("aligned", "release", "acquire")
-    relaxed, op.needs_clocks = bool(op.take("relaxed")), True
+    relaxed = bool(op.take("relaxed"))
+    op.needs_clocks = True
 
     def arrive(m: Machine) -> None:
         state = m.unit(ClusterBarrier)

@@ -187,9 +187,8 @@ class Order:
         m, in_batch = self.m, warps - self.first_thread // WARP
         if self.clocked:
             known = m.memory.shared.clocks.known[in_batch].reshape(len(warps), m.cluster, -1)
-            rows = self.start + np.searchsorted(
-                self._ticks, known[:, :, WARP_VISIBLE:][..., : m.threads // WARP], "right"
-            )
+            visible = known[:, :, WARP_VISIBLE : WARP_VISIBLE + m.threads // WARP]
+            rows = self.start + np.searchsorted(self._ticks, visible, "right")
             rows = rows.reshape(len(warps), -1).astype(np.int32)
         else:
             synced = np.broadcast_to(m.by_warp(self._block_synced).max(axis=2), (m.blocks, self.peers))
