@@ -57,9 +57,10 @@ from kernel_cookbook.inputs import ceil_div, power_of_two_from
 from kernel_cookbook.kernel import EARLY_LAUNCH_ARCH, HOPPER, Kernel, Snippet, card_of, is_hopper
 from kernel_cookbook.memory import empty
 from kernel_cookbook.models import Block, Config, Decoder, Linear, Matrix, Norm, Pages, SequenceEngine, Weights
+from kernel_cookbook.models.formats import Scheme
 from kernel_cookbook.ops.quantized_weight import QuantizedWeight
 from kernel_cookbook.studies import SMOLLM2, ModelRecipe, Subject, demo, peers, trials
-from kernel_cookbook.studies.subject import random_tensors
+from kernel_cookbook.studies.subject import as_stored, random_tensors
 
 import torch
 from torch import Tensor
@@ -209,7 +210,8 @@ def layer_defines(layer: Layer, x: Tensor, out: Tensor) -> dict[str, Any]:
     """What comes before and after the product. A constant is quicker than an argument, which has to be loaded."""
     defines: dict[str, Any] = {"IN": x.dtype, "NORM": layer.norm is not None, "HAS_BIAS": layer.bias is not None}
     defines |= {"THEN": layer.then, "KIND": small.kind_of(layer.activation), "OUT": out.dtype}
-    return defines | {"TOKENS": len(x), "OUTPUTS": layer.weight.shape[0], "SCALED": layer.multiplier != 1}
+    defines |= {"OUTPUTS": layer.weight.shape[0]}  # the N of W [N, K]
+    return defines | {"TOKENS": len(x), "SCALED": layer.multiplier != 1}
 
 
 # ---- Rung 1: a kernel per matrix ----------------------------------------------------------------------------
@@ -562,7 +564,7 @@ attend(const T* queries, const T* keys, const T* values, const int* table, const
     for (int i = threadIdx.x; i < HEADS * D; i += THREADS) {
         int h = i / D;
         Merged merged = merge_parts<WARPS>(m_of[h], l_of[h], &O_of[h][0][i % D], 1, D);
-        if (SPLIT) {  // [tokens, heads, splits, D + 2]
+        if (SPLIT) {  // `partial` is [tokens, heads, splits, D + 2]
             float* to = partial + ((first_head + h) * gridDim.y + blockIdx.y) * (D + 2);
             to[i % D] = merged.O;
             if (i % D == 0) {
@@ -888,7 +890,8 @@ def stream(layer: Layer, x: Tensor, out: Tensor, slot: Slot | None = None, early
 
 NORM_AND_ADD = Kernel(
     r"""
-// For Gemma: x += multiplier * norm(branch). A block for each token, and PASSES spans for each thread.
+// For Gemma: x += multiplier * norm(branch). A block for each token, and PASSES spans for each thread. Recipe 20's
+// add_norm can do this too, but it also normalises the sum, which here is left to the next `matvec`.
 extern "C" __global__ void __launch_bounds__(THREADS)
 norm_and_add(const float* branch, const float* gamma, float eps, float multiplier, float* x) {
     auto column = [](int pass) { return int(pass * THREADS + threadIdx.x) * SPAN; };
@@ -929,10 +932,11 @@ norm_and_add(const float* branch, const float* gamma, float eps, float multiplie
 
 def norm_and_add(x: Tensor, branch: Tensor, norm: Norm, multiplier: float, early: bool) -> None:
     tokens, K = x.shape
-    passes = ceil_div(K, 4 * 1024)
-    threads = 32 * ceil_div(K, 4 * 32 * passes)
+    span, most_threads = 4, 1024  # a span is one 16-byte load
+    passes = ceil_div(K, span * most_threads)
+    threads = 32 * ceil_div(K, 32 * span * passes)
     arguments = branch, norm.gamma, norm.eps, multiplier, x
-    NORM_AND_ADD(tokens, threads, arguments, early=early, K=K, SPAN=4, PASSES=passes, THREADS=threads)
+    NORM_AND_ADD(tokens, threads, arguments, early=early, K=K, SPAN=span, PASSES=passes, THREADS=threads)
 
 
 class Engine(SequenceEngine):
@@ -1002,7 +1006,8 @@ class Engine(SequenceEngine):
         if norm is None:
             self._apply(Layer(*last.whole, Then.ADD, multiplier=multiplier), inputs, x)
         else:
-            self._apply(Layer(*last.whole), inputs, branch := empty(x.shape, x.dtype, x.device))
+            branch = empty(x.shape, x.dtype, x.device)
+            self._apply(Layer(*last.whole), inputs, branch)
             norm_and_add(x, branch, norm, multiplier, self._early)
 
     def queries(self, block: Block, x: Tensor, slot: Slot) -> Tensor:
@@ -1100,6 +1105,14 @@ OTHER_FAMILIES = {
         delta_taps=4,
     ),
 }
+Convert = Callable[[models.Tensors], models.Tensors]
+STORED_FORMATS: dict[str, Convert] = {
+    "bf16": lambda tensors: tensors,
+    "4 bits in groups of 128, as in GPTQ and AWQ": partial(as_stored, scheme=Scheme("gptq", "int4", 128)),
+    "the same with act-order": partial(as_stored, scheme=Scheme("gptq", "int4", 128), act_order=True),
+    "8 bits, a scale per row": partial(as_stored, scheme=Scheme("compressed-tensors", "int8")),
+    "FP8, a scale per block": partial(as_stored, scheme=Scheme("fp8", "fp8", 128, 128)),
+}
 
 
 class Studies(ModelRecipe):
@@ -1124,6 +1137,7 @@ class Studies(ModelRecipe):
             if flags.full:
                 yield from self.shape(session, "Llama-3-8B", LLAMA_3_8B, count // 4, [PROMPT])
                 yield other_families(session.device)
+                yield stored_formats(session.device)
 
     def shape(
         self, session: Session, name: str, config: Config, count: int, prompts: Sequence[int]
@@ -1196,15 +1210,27 @@ def other_families(device: torch.device) -> Finding:
     return Finding("Other families in bf16: RANDOM WEIGHTS", columns, rows, trials.bandwidth_note(bandwidth))
 
 
-def microseconds_per_token(config: Config, device: torch.device) -> float:
+def stored_formats(device: torch.device) -> Finding:
+    config = replace(LLAMA_3_8B, context=CONTEXT)
+    times = {name: microseconds_per_token(config, device, convert) for name, convert in STORED_FORMATS.items()}
+    rows: list[list[str | float]] = [[name, 1e6 / t, f"{times['bf16'] / t:.2f}x"] for name, t in times.items()]
+    title = "Checkpoints that are already quantised: RANDOM WEIGHTS of Llama-3-8B's shape"
+    return Finding(title, ["format", "tokens/s", "over bf16"], rows, "The head stays in bf16, as in most files.")
+
+
+def microseconds_per_token(
+    config: Config, device: torch.device, convert: Convert = STORED_FORMATS["bf16"]
+) -> float:
     """The steps must first give the logits of prefill, which the tests hold to transformers.
 
     Random DeltaNet layers magnify each other's rounding, so such a model is checked on its first four.
     """
 
     def engine_of(config: Config) -> SequenceEngine:
-        return best_engine(models.pack(random_tensors(config, device, torch.bfloat16, alike=True), "bf16", device))
+        tensors = convert(random_tensors(config, device, torch.bfloat16, alike=True))
+        return best_engine(models.pack(tensors, "bf16", device))
 
+    gc.collect()  # an earlier engine's graphs hold its weights
     engine = checked = engine_of(config)
     if config.delta_taps and config.layer_types:
         checked = engine_of(replace(config, layers=4, layer_types=config.layer_types[:4]))

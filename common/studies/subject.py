@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..models import Config, Key, Tensors, Weights, pack, read_tensors
 from ..models.checkpoint import Checkpoint, HubUnreachable
+from ..models.formats import Scheme, Stored
 from ..models.loader import is_transposed, layout
 from ..models.placement import FLOATS
 from ..models.settings import ACTIVATIONS
@@ -113,6 +114,32 @@ def random_tensors(
     source = {key: key._replace(layer=0) if alike and key.layer else key for key in shapes}
     drawn = {key: draw(key, shape) for key, shape in {source[key]: shapes[key] for key in shapes}.items()}
     return Tensors(config, {key: drawn[source[key]] for key in shapes})
+
+
+def as_stored(tensors: Tensors, scheme: Scheme, act_order: bool = False) -> Tensors:
+    """As a file in this format would give them: the blocks' matrices are quantised, and the head is not."""
+
+    @functools.cache
+    def order_of(K: int) -> Tensor:  # matrices with one input, such as q, k and v, share their order
+        return torch.randperm(K, generator=torch.Generator().manual_seed(0), device=CPU)
+
+    def stored(W: Tensor) -> Stored:
+        (N, K), middle = W.shape, 2 ** (scheme.bits - 1)
+        scale = (W.abs().max() / (middle - 1)).half()
+
+        def levels(rows: slice, device: torch.device) -> Tensor:
+            q = (W[rows].float() / scale).to(device)
+            if scheme.kind == "fp8":
+                return q.to(torch.float8_e4m3fn).view(torch.uint8)
+            return (q.round() + middle).to(torch.uint8)
+
+        def scales(rows: slice, device: torch.device) -> Tensor:
+            return scale.to(device).repeat(len(W[rows]), scheme.groups(K))
+
+        return Stored("", scheme, range(N), K, levels, scales, order=order_of(K) if act_order else None)
+
+    quantised = {key: stored(x) for key, x in tensors.of.items() if key.layer is not None and x.ndim == 2}
+    return Tensors(tensors.config, {key: x for key, x in tensors.of.items() if key not in quantised}, quantised)
 
 
 def config_json(config: Config) -> dict[str, Any]:

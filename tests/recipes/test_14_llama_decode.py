@@ -14,7 +14,7 @@ from kernel_cookbook.models import PAGE_SIZE, PRECISIONS, Model, Norm, Pages, Sa
 from kernel_cookbook.models.checkpoint import Checkpoint, HubUnreachable
 from kernel_cookbook.models.placement import FLOATS
 from kernel_cookbook.models.rope import rotations
-from kernel_cookbook.studies import SMOLLM2, accuracy, peers, trials
+from kernel_cookbook.studies import SMOLLM2, accuracy, peers, reference, trials
 from kernel_cookbook.studies.subject import random_tensors
 from kernel_cookbook.system.cards import SIMULATED_CARDS, card_of, simulating
 from kernel_cookbook.system.terminal import printable
@@ -85,6 +85,17 @@ def test_greedy_tokens_are_those_of_transformers_to_the_end_of_the_context(folde
     model = kc.from_pretrained(folder, "fp32", device=device, context=len(IDS) + 4)
     with pytest.warns(UserWarning, match="stopped after 4 of 9"):
         assert model.generate_ids(IDS, max_tokens=9, temperature=0) == expected[0, len(IDS) :].tolist()
+
+
+@pytest.mark.parametrize("name", list(recipe.STORED_FORMATS)[1:])
+def test_the_timed_formats_are_the_same_model_in_fewer_bits(device, name):
+    tensors = random_tensors(replace(TINY, layers=1, width=256, hidden=256), device, torch.bfloat16)
+    exact, weights = (pack(x, "bf16", device) for x in (tensors, recipe.STORED_FORMATS[name](tensors)))
+    assert trials.bytes_per_token(weights) < 0.7 * trials.bytes_per_token(exact)
+    assert (recipe.why_not(weights) is not None) == ("act-order" in name)
+    logits = trials.decode_logits(recipe.best_engine(weights), IDS[:2], 2)
+    trials.compare_logits(logits, weights, IDS[:2])
+    assert torch.cosine_similarity(logits, reference.forward(exact, IDS[:2], torch.float32, 1)) > 0.85
 
 
 def test_a_t4_decodes_but_cannot_overlap():
