@@ -611,6 +611,11 @@ STORE_NS = 0.062  # per element of the last tile
 SEND_NS = 0.144  # per element that goes to another block
 
 
+def usable_sms(plan: Plan, sms: int) -> float:
+    """A cluster lies within one group of SMs, so large clusters leave some SMs unused."""
+    return sms if plan.gang * plan.splits <= 2 else 0.9 * sms
+
+
 def nanoseconds(plan: Plan, M: int, N: int, K: int, sms: int) -> float:
     """An estimate that is good for comparing plans. It leaves out the time to launch, which all of them share."""
     BM, BN, gang, swapped, splits = plan
@@ -632,7 +637,8 @@ def nanoseconds(plan: Plan, M: int, N: int, K: int, sms: int) -> float:
     l2 = slabs * L2_ROW_NS * busy * (near_unshared * near_rows + far_unshared * far_rows)
 
     # Idle SMs ask for no data. But if two or three such grids fit on the card, the next kernel starts on them.
-    loss = 0.36 if waves > 1 else 0.58 if 2 * busy > sms else 0.26 if 3 * busy > sms else 0
+    grids = usable_sms(plan, sms) / busy
+    loss = 0.36 if waves > 1 else 0.58 if grids < 2 else 0.26 if grids < 2.9 else 0.1
     memory = 2 * (M + N) * K / MEMORY_BYTES_PER_NS * (1 + loss * idle)
 
     loop = (multiply**4 + copy**4 + l2**4 + memory**4) ** (1 / 4)
@@ -659,9 +665,7 @@ def fits(plan: Plan, M: int, N: int, K: int, sms: int) -> bool:
     blocks = plan.blocks(M, N)
     if plan.splits == 1:  # over several waves of a large y, 64 rows have less reuse than the estimate assumes
         return plan.swapped or plan.BM > 64 or blocks <= sms or M <= 1024
-    # A split must be one wave. A cluster lies within one group of SMs, so large clusters leave some SMs unused.
-    usable = sms if plan.gang * plan.splits <= 2 else 0.9 * sms
-    return blocks <= usable and plan.splits <= ceil_div(K, BK)
+    return blocks <= usable_sms(plan, sms) and plan.splits <= ceil_div(K, BK)  # a split must be one wave
 
 
 def fastest_among(plans: Sequence[Plan], M: int, N: int, K: int, sms: int) -> Plan:

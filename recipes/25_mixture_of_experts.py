@@ -1058,6 +1058,7 @@ LADDER = Ladder(
     full=[
         *(Case(torch.bfloat16, T=T, **QWEN3_30B) for T in (1, 8, 64, 512, 8192)),
         *(Case(torch.bfloat16, T=T, **GRANITE_1B) for T in (1, 8, 64, 512)),
+        Case(torch.bfloat16, T=1, **GPT_OSS_20B | {"mx": False}),
     ],
 )
 PACKED = Ladder(
@@ -1076,7 +1077,10 @@ PACKED = Ladder(
     ],
     counted=[Case(torch.float16, T=8, H=128, I=64, E=2, k=2, gpt_oss=True, mx=True)],
     timed=[Case(torch.bfloat16, T=T, **GPT_OSS_20B) for T in (1, 32)],
-    full=[Case(torch.bfloat16, T=T, **QWEN3_30B, bits=4) for T in (1, 64, 2048)],
+    full=[
+        *(Case(torch.bfloat16, T=T, **QWEN3_30B, bits=4) for T in (1, 64, 2048)),
+        Case(torch.bfloat16, T=1, **GPT_OSS_20B),
+    ],
 )
 ROUTING = Ladder(
     name="routing",

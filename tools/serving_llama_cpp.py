@@ -84,7 +84,7 @@ def figures_of(name: str, precision: str) -> Iterator[Figure]:
         if workloads.SHAPES[name].model_type == "llama":
             mean = round(statistics.mean(map(len, workloads.mixed_lengths()[0])))
             requests, new = workloads.REQUESTS, workloads.ANSWER
-            yield workloads.MANY, requests * new / seconds(requests, mean, new, runs=1)
+            yield workloads.MANY, requests * new / seconds(requests, mean, new, runs=2)  # the first loads kernels
 
 
 if __name__ == "__main__":

@@ -102,7 +102,14 @@ def test_every_chosen_plan_can_run_and_a_new_m_seldom_compiles(sms, N, K):
 )
 def test_a_layer_with_few_large_tiles_still_fills_the_card(M, N, K):
     blocks = recipe.fastest_plan(M, N, K, 132).blocks(M, N)
-    assert 64 <= blocks <= 132
+    assert 48 <= blocks <= 132
+
+
+@pytest.mark.parametrize(("M", "K"), [(8, 8192), (64, 8192), (32, 11008)])
+def test_a_narrow_layer_leaves_room_for_the_next_kernel(M, K):
+    """64 blocks in clusters of four do not fit twice, and took a third longer than in clusters of two."""
+    plan = recipe.fastest_plan(M, 2048, K, 132)
+    assert (plan.blocks(M, 2048), plan.gang * plan.splits) == (64, 2)
 
 
 @pytest.mark.parametrize(
