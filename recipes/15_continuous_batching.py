@@ -51,7 +51,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import accumulate, chain, islice, repeat
+from itertools import accumulate, chain, islice, product, repeat
 from typing import Any, NamedTuple
 
 from kernel_cookbook import bench, book, models
@@ -995,8 +995,19 @@ class Engine(Loop):
             if worker.graphs:
                 worker.record_graphs()
             self.is_fixed = True
-        for temperature in (0.0, 1.0) if worker.graphs else ():  # and those of the fused step
-            self.run([Answer(Request([0], min(3, self.sequence.context - 1), models.Sampling(temperature)))])
+        if worker.graphs:
+            self.record_lone_steps()
+
+    def record_lone_steps(self) -> None:
+        """A lone request's step has a graph for each of its variants, both greedy and with a temperature."""
+        sequence = self.sequence
+        new = min(3, sequence.context - 1)
+        longest = max(min(self.long_after, self.scheduler.pages * PAGE_SIZE) - new, 1)
+        lengths = [longest, *(2**i for i in reversed(range(longest.bit_length())))]
+        shortest = {sequence.variant(length + 1): length for length in lengths}
+        for length, temperature in product(shortest.values(), (0.0, 1.0)):
+            prompt = [i % sequence.vocabulary for i in range(length)]
+            self.run([Answer(Request(prompt, new, models.Sampling(temperature)))])
 
     def release_memory(self) -> None:
         with self._lock, self._guard():

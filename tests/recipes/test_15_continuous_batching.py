@@ -281,6 +281,20 @@ def test_warming_up_records_every_shape_that_a_step_can_have():
     assert all((recipe.Shape.of(b, b, 70), (False,)) in recorded for b in range(1, 5))
 
 
+@pytest.mark.parametrize(
+    ("context", "pages", "variants"), [(8192, 999, 2), (400, 999, 2), (8192, 25, 2), (8192, 24, 1), (40, 1, 1)]
+)
+def test_warming_up_records_every_step_that_a_lone_request_can_take(monkeypatch, context, pages, variants):
+    monkeypatch.setattr(recipe.Worker, "launch", lambda self, step: lambda: ([0] * len(step), None))
+    sequence = book.llama_decode.best_engine(weights_of(replace(LLAMA, layers=1, context=context)))
+    engine, recorded = recipe.Engine(sequence), set()
+    sequence.launch_step = lambda split: recorded.add((split, sequence.sampling.temperature))
+    engine.warm_up(pages)
+    engine.record_lone_steps()
+    assert recorded == {(split, heat) for split in [False, True][:variants] for heat in (0.0, 1.0)}
+    assert is_empty(engine)
+
+
 # ---- On the kernels
 
 
