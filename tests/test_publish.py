@@ -24,7 +24,7 @@ def root(tmp_path):
     return tmp_path
 
 
-def run_of(folder, name, times=(10.0, 40.0), **changes):
+def run_of(folder, name, times=(10.0, 40.0), spread=0.2, **changes):
     """A results file in which the peer takes 20 us on every case."""
     tables = [
         Table(
@@ -34,7 +34,7 @@ def run_of(folder, name, times=(10.0, 40.0), **changes):
                 Row("naive", microseconds=900.0, rate=1.0),
                 Row("tuned", microseconds=time, rate=1000 / time),
                 Row("slow library", role="peer", microseconds=500.0),
-                Row("library", role="peer", microseconds=20.0),
+                Row("library", role="peer", microseconds=20.0, spread=spread),
                 Row("other work", role="yardstick", microseconds=1.0),
             ],
             "GB/s",
@@ -115,6 +115,7 @@ def test_a_figure_is_marked_once_its_code_changes(root, monkeypatch):
         ({"simulated": True}, "not run on a GPU"),
         ({"full": False}, "--full"),
         ({"errors": ["a study broke"]}, "a study broke"),
+        ({"spread": 0.7}, "case 0 vary as if another program"),
         ({"source_hash": "older"}, "changed since the run"),
     ],
 )

@@ -25,6 +25,7 @@ PAGES = {  # what stands between each pair of markers
     Path("README.md"): [figures.headlines, figures.serving_headlines],
     Path("docs/benchmarks.md"): [figures.all_figures],
 }
+MOST_SPREAD = 0.5  # the card's power state moves a time by a fifth at most; another program on it, by far more
 BEGIN, END = "<!-- written by tools/publish.py -->", "<!-- end -->"
 
 
@@ -38,8 +39,12 @@ def published(root: Path) -> dict[str, Any]:
 def why_not_publish(name: str, entry: record.Entry) -> str | None:
     if entry["simulated"] or not entry["full"]:
         return "it was not run on a GPU with --full alone"
-    if failures := record.result_of(entry).failures():
+    result = record.result_of(entry)
+    if failures := result.failures():
         return f"it failed: {failures[0]}"
+    for table in result.tables:
+        if any((row.spread or 0) > MOST_SPREAD for row in table.rows):
+            return f"its times for {table.case} vary as if another program had used the GPU"
     if entry["source_hash"] != (
         measurements.source_hash(name) if name in measurements.LAYERS else record.source_hash(find_recipe(name))
     ):
