@@ -1,6 +1,6 @@
 """Starts `kernel-cookbook serve` on the loopback address, and puts it under load from 256 clients.
 
-throughput   streams 512 requests, and compares the rate with that of the engine called directly
+throughput   streams 512 requests, five times, and compares the rate with that of the engine called directly
 faults       sends 5,000 requests, a tenth of them cancelled or malformed, to a pool so small that it preempts
 
 The figures go to server.json.
@@ -8,6 +8,7 @@ The figures go to server.json.
 
 import argparse
 import asyncio
+import gc
 import json
 import random
 import subprocess
@@ -16,7 +17,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import kernel_cookbook as kc
 from kernel_cookbook.bench import Finding, display
@@ -29,6 +30,7 @@ import measurements
 import torch
 
 CLIENTS = 256
+ROUNDS = 5  # each lasts only about a second, so the median is reported
 COMPARED = 32  # answers, with the same prompts run alone
 Json = dict[str, Any]
 
@@ -97,21 +99,39 @@ def directly(model: Model, bodies: Sequence[Json]) -> float:
     return time.perf_counter() - start
 
 
+class Round(NamedTuple):
+    direct: float  # tokens per second
+    served: float
+    is_whole: bool  # whether every answer had all of its tokens
+
+    @property
+    def share(self) -> float:
+        return self.served / self.direct
+
+
+def one_round(port: int, model: Model, seed: int) -> Round:
+    """Each seed has new prompts, which keeps the cache of prefixes out of it."""
+    bodies = requests(2 * CLIENTS, model.vocabulary, 512, 256, seed)
+    start = time.perf_counter()
+    replies = asyncio.run(ask_all(port, bodies))
+    served, direct = time.perf_counter() - start, directly(model, bodies)
+    tokens = sum(chunks[-1]["usage"]["completion_tokens"] for _, chunks in replies)
+    return Round(tokens / direct, tokens / served, tokens == sum(body["max_tokens"] for body in bodies))
+
+
 def throughput(name: str) -> tuple[Finding, bool]:
     pages = 2 * CLIENTS * (512 + 256) // 16
     with serving(name, "--pages", str(pages)) as (port, _):
         model = kc.from_pretrained(name)
         model.engine.warm_up(pages)
-        for seed in (0, 1):  # the first round warms both up; new prompts keep the cache of prefixes out of it
-            bodies = requests(2 * CLIENTS, model.vocabulary, 512, 256, seed)
-            start = time.perf_counter()
-            replies = asyncio.run(ask_all(port, bodies))
-            served, direct = time.perf_counter() - start, directly(model, bodies)
-    tokens = sum(chunks[-1]["usage"]["completion_tokens"] for _, chunks in replies)
-    columns = ["engine, tokens/s", "server, tokens/s", "share"]
-    row: list[str | float] = [tokens / direct, tokens / served, f"{direct / served:.0%}"]
-    found = Finding(f"{name}: {len(bodies)} streams from {CLIENTS} clients", columns, [row])
-    return found, tokens == sum(body["max_tokens"] for body in bodies)
+        gc.freeze()  # or a collection would walk through all of transformers, while no client reads or asks
+        _, *rounds = (one_round(port, model, seed) for seed in range(1 + ROUNDS))  # the first warms both up
+    rounds.sort(key=lambda each: each.share)
+    median, spread = rounds[ROUNDS // 2], f"{rounds[0].share:.0%} to {rounds[-1].share:.0%}"
+    columns = ["engine, tokens/s", "server, tokens/s", "share", f"in {ROUNDS} rounds"]
+    row: list[str | float] = [median.direct, median.served, f"{median.share:.0%}", spread]
+    found = Finding(f"{name}: {2 * CLIENTS} streams from {CLIENTS} clients", columns, [row])
+    return found, all(each.is_whole for each in rounds)
 
 
 def memory(pid: int) -> tuple[int, int]:
