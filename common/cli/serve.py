@@ -76,7 +76,15 @@ def _serve(engine: socket.socket, listener: socket.socket, flags: Namespace, api
     app = make_app(link := Link(engine), flags.model, api_key)
     gc.freeze()  # or each full collection would walk through all of torch
     config = uvicorn.Config(
-        app, log_level="warning", ws="none", backlog=BACKLOG, timeout_graceful_shutdown=SECONDS_TO_FINISH
+        app,
+        log_level="warning",
+        http="h11",  # httptools, which uvicorn takes if it is installed, keeps headers of any length in memory
+        ws="none",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=BACKLOG,
+        timeout_graceful_shutdown=SECONDS_TO_FINISH,
     )
     server = uvicorn.Server(config)
 

@@ -174,8 +174,9 @@ class Exchange(Response):
                         del running[index]
                 if not running:
                     break
-                await write(chunks)
-                chunks = []
+                if chunks:
+                    await write(chunks)
+                    chunks = []
                 await self._wait()
         except Refusal as failure:
             chunks.append(failure.body)

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -41,6 +42,9 @@ def test_the_server_answers_as_the_model_does_and_finishes_after_sigterm(tmp_pat
         client = openai.OpenAI(base_url=url, api_key="secret", max_retries=0)
         name = client.models.list().data[0].id
         prompts = ["private words", "b", "cde"]
+        with socket.create_connection((client.base_url.host, client.base_url.port), timeout=20) as endless:
+            endless.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\nCookie: " + b"x" * 17_000)
+            assert endless.recv(12) == b"HTTP/1.1 400"
 
         def complete(prompt):
             return client.completions.create(model=name, prompt=prompt, logprobs=2, **GREEDY).choices[0]
