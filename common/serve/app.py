@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from fastapi import Depends, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from ..models import answer
 from .errors import Refusal, json_response
 from .fields import Chat, Completion, Generation, parse
-from .guard import check_caller, read_json
+from .guard import guarded, read_json
 from .link import Choice, Link
 from .messages import Order
 from .replies import ChatReply, Json, Reply
@@ -28,10 +28,8 @@ def make_app(link: Link, name: str, api_key: str | None = None) -> FastAPI:
     server = Server(link, name)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "kernel-cookbook"}
 
-    async def guard(request: Request) -> None:
-        check_caller(request, api_key)
-
-    app = FastAPI(lifespan=lambda _: link.connected(), dependencies=[Depends(guard)], openapi_url=None)
+    app = FastAPI(lifespan=lambda _: link.connected(), openapi_url=None)
+    app.add_middleware(guarded, api_key=api_key)
 
     @app.exception_handler(Refusal)
     async def refuse(request: Request, refusal: Refusal) -> Response:
@@ -58,16 +56,17 @@ def make_app(link: Link, name: str, api_key: str | None = None) -> FastAPI:
         server.check_name(wanted)
         return json_response(card)
 
-    @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
         fields = parse(Completion, await read_json(request))
         return Exchange(server, fields, len(fields.prompts) * fields.n, lambda: server.completion(fields))
 
-    @app.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
         fields = parse(Chat, await read_json(request))
         return Exchange(server, fields, fields.n, lambda: server.chat(fields))
 
+    # These two read their own bodies, so plain routes spare each request FastAPI's search for arguments.
+    app.add_route("/v1/completions", completions, ["POST"])
+    app.add_route("/v1/chat/completions", chat_completions, ["POST"])
     return app
 
 

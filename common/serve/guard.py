@@ -7,6 +7,7 @@ from ipaddress import ip_address
 from typing import Any
 
 from fastapi import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .errors import Refusal
 
@@ -33,6 +34,21 @@ def check_caller(request: Request, api_key: str | None) -> None:
         scheme, _, given = headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not hmac.compare_digest(given.encode("latin-1"), api_key.encode()):
             raise Refusal(401, "send the server's API key as `Authorization: Bearer KEY`", code="invalid_api_key")
+
+
+def guarded(app: ASGIApp, api_key: str | None) -> ASGIApp:
+    """Checks the caller before a route is even looked up."""
+
+    async def checked(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            if scope["type"] == "http":
+                check_caller(Request(scope), api_key)
+        except Refusal as refusal:
+            await refusal.response()(scope, receive, send)
+        else:
+            await app(scope, receive, send)
+
+    return checked
 
 
 async def read_json(request: Request) -> dict[str, Any]:
