@@ -47,7 +47,7 @@ import threading
 import time
 from array import array
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -999,15 +999,18 @@ class Engine(Loop):
             self.record_lone_steps()
 
     def record_lone_steps(self) -> None:
-        """A lone request's step has a graph for each of its variants, both greedy and with a temperature."""
+        """The fused step may choose other kernels for a long context. Each such *variant* has two graphs, for
+        greedy and for random draws, which we record by answering a short prompt that reaches it."""
         sequence = self.sequence
-        new = min(3, sequence.context - 1)
-        longest = max(min(self.long_after, self.scheduler.pages * PAGE_SIZE) - new, 1)
-        lengths = [longest, *(2**i for i in reversed(range(longest.bit_length())))]
-        shortest = {sequence.variant(length + 1): length for length in lengths}
-        for length, temperature in product(shortest.values(), (0.0, 1.0)):
+        new_tokens = min(3, sequence.context - 1)
+        longest = max(min(self.long_after, self.scheduler.pages * PAGE_SIZE) - new_tokens, 1)
+        powers_of_two = [2**i for i in range(longest.bit_length())]
+        length_for: dict[Hashable, int] = {}
+        for length in (*powers_of_two, longest):
+            length_for.setdefault(sequence.variant(length + 1), length)  # prefill draws the first new token
+        for length, temperature in product(length_for.values(), (0.0, 1.0)):
             prompt = [i % sequence.vocabulary for i in range(length)]
-            self.run([Answer(Request(prompt, new, models.Sampling(temperature)))])
+            self.run([Answer(Request(prompt, new_tokens, models.Sampling(temperature)))])
 
     def release_memory(self) -> None:
         with self._lock, self._guard():

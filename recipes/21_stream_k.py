@@ -637,6 +637,8 @@ def nanoseconds(plan: Plan, M: int, N: int, K: int, sms: int) -> float:
     l2 = slabs * L2_ROW_NS * busy * (near_unshared * near_rows + far_unshared * far_rows)
 
     # Idle SMs ask for no data. But if two or three such grids fit on the card, the next kernel starts on them.
+    # `loss` is the share of the idle SMs' bandwidth that goes unused. `usable_sms` is a little low, so 2.9 grids
+    # count as three.
     grids = usable_sms(plan, sms) / busy
     loss = 0.36 if waves > 1 else 0.58 if grids < 2 else 0.26 if grids < 2.9 else 0.1
     memory = 2 * (M + N) * K / MEMORY_BYTES_PER_NS * (1 + loss * idle)
