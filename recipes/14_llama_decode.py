@@ -757,6 +757,7 @@ stream(const u32* values, const float* scales, const IN* input, const float* gam
     for (int c = 0; c < SPANS && NORM; c++) {
         gain[c] = Span<float>::load(gamma + min(span_of(c) * SPAN, K - SPAN));
     }
+    // Thread 0 both sets up a stage's barrier and orders its copies, so no other thread waits here.
     for (int stage = 0; stage < STAGES && threadIdx.x == 0; stage++) {
         full[stage].init(1);
         fence_for_async_units();

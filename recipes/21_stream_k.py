@@ -376,6 +376,7 @@ split_k(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b
         received.init(1);
     }
     Ring& ring = set_up_ring(a, b);
+    // `received` opens once the sums of the other SPLITS - 1 parts are in this block's inbox.
     if (threadIdx.x == 0) {
         received.arrive_expecting(sizeof(Inbox) / SPLITS * (SPLITS - 1));
     }
@@ -637,8 +638,9 @@ def nanoseconds(plan: Plan, M: int, N: int, K: int, sms: int) -> float:
     l2 = slabs * L2_ROW_NS * busy * (near_unshared * near_rows + far_unshared * far_rows)
 
     # Idle SMs ask for no data. But if two or three such grids fit on the card, the next kernel starts on them.
-    # `loss` is the share of the idle SMs' bandwidth that goes unused. `usable_sms` is a little low, so 2.9 grids
-    # count as three.
+    # `loss` is the share of the idle SMs' bandwidth that goes unused. Its four fitted values are for several
+    # waves, and for room for one, two, and three or more grids. `usable_sms` is a little low, so 2.9 grids count
+    # as three.
     grids = usable_sms(plan, sms) / busy
     loss = 0.36 if waves > 1 else 0.58 if grids < 2 else 0.26 if grids < 2.9 else 0.1
     memory = 2 * (M + N) * K / MEMORY_BYTES_PER_NS * (1 + loss * idle)

@@ -720,6 +720,7 @@ specialised(const __grid_constant__ TensorMap x, const __grid_constant__ TensorM
     if (warp >= STRIPS) {
         shrink_registers<PRODUCER_REGISTERS>();
 #if SPLIT
+        // `received` opens once the other SPLITS - 1 blocks have sent their sums for this block's strips.
         if (warp == STRIPS + 3 && elect_one()) {
             int own_strips = ceil_div(STRIPS - int(blockIdx.x % SPLITS), SPLITS);
             received.arrive_expecting(own_strips * (SPLITS - 1) * 16 * BM * sizeof(float));
